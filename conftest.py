@@ -43,12 +43,14 @@ _OPTIONAL = {
     "slow": "the tests that are too long for CI, and those of --long",
     "faults": "every fault, and not only the quick ones",
     "cuda": "the tests that download gigabytes of CUDA",
+    "wine": "the tests of Windows programs under Wine, which need root and debootstrap",
 }
 
 
 def pytest_addoption(parser):
     for name, what in _OPTIONAL.items():
         parser.addoption(f"--{name}", action="store_true", help=f"also run {what}")
+    parser.addoption("--wine-folder", help="keep Wine and Windows' Python there for the next run")
 
 
 @pytest.hookimpl(tryfirst=True)

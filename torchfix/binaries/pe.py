@@ -1,4 +1,4 @@
-"""Reads which DLLs a Windows program or library imports, and finds those that the loader would not."""
+"""Reads the imports and resources of a Windows program or library, and finds the DLLs that the loader would not."""
 
 import contextlib
 import struct
@@ -10,6 +10,12 @@ _DIRECTORIES_AT = {0x10B: 96, 0x20B: 112}
 _FILE_HEADER = struct.Struct("<4s2xH12xH2x")
 _SECTION = struct.Struct("<12xIII16x")
 _IMPORT = struct.Struct("<12xI4x")
+_RESOURCE_FOLDER = struct.Struct("<12xHH")
+_TWO_WORDS = struct.Struct("<II")
+_IMPORTS = 1
+_RESOURCES = 2
+_RAW_DATA = 10
+_HIGH_BIT = 1 << 31
 _LONGEST_NAME = 260
 _MOST_IMPORTS = 4096
 
@@ -23,6 +29,15 @@ class MissingDll(NamedTuple):
 
     name: str
     needed_by: str
+
+
+class Resource(NamedTuple):
+    """Where a resource lies in its file."""
+
+    offset: int
+    length: int
+    length_offset: int
+    """Where its length is stored, in four bytes."""
 
 
 class _Section(NamedTuple):
@@ -39,33 +54,77 @@ def read_imports(file: BinaryIO) -> list[str]:
         raise NotPeError from error
 
 
+def find_resource(file: BinaryIO, name: str) -> Resource | None:
+    """Find a named resource of raw data. The tree of resources has three levels: type, name and language."""
+    with contextlib.suppress(NotPeError, struct.error, KeyError, ValueError):
+        image = _Image(file)
+        by_name = image.resource_folder(0)[_RAW_DATA]
+        by_language = image.resource_folder(by_name)[name]
+        leaf, *_ = image.resource_folder(by_language).values()
+        entry = image.directory(_RESOURCES) + leaf
+        address, length = image.unpack(_TWO_WORDS, entry)
+        return Resource(image.offset_of(address), length, image.offset_of(entry) + 4)
+    return None
+
+
 def _imports(file: BinaryIO) -> Iterator[str]:
-    magic, header_at = struct.unpack("<2s58xI", file.read(64))
-    file.seek(header_at)
-    signature, section_count, optional_size = _FILE_HEADER.unpack(file.read(_FILE_HEADER.size))
-    if (magic, signature) != (b"MZ", b"PE\0\0"):
-        raise NotPeError
-    optional = file.read(optional_size)
-    (kind,) = struct.unpack_from("<H", optional)
-    # The table of imports is the second data directory.
-    (table,) = struct.unpack_from("<8xI", optional, _DIRECTORIES_AT[kind])
+    image = _Image(file)
+    table = image.directory(_IMPORTS)
     if not table:
         return
-    sections = list(map(_Section._make, _SECTION.iter_unpack(file.read(_SECTION.size * section_count))))
     for index in range(_MOST_IMPORTS):
-        (name,) = _IMPORT.unpack(_read_at(file, sections, table + index * _IMPORT.size, _IMPORT.size))
+        (name,) = image.unpack(_IMPORT, table + index * _IMPORT.size)
         if not name:
             return
-        yield _read_at(file, sections, name, _LONGEST_NAME).partition(b"\0")[0].decode("ascii")
+        yield image.read(name, _LONGEST_NAME).partition(b"\0")[0].decode("ascii")
 
 
-def _read_at(file: BinaryIO, sections: list[_Section], address: int, length: int) -> bytes:
-    for section in sections:
-        if 0 <= address - section.address < section.length:
-            file.seek(section.offset + address - section.address)
-            if data := file.read(length):
-                return data
-    raise NotPeError
+class _Image:
+    """A file, read by the addresses that it would have in memory."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        magic, header_at = struct.unpack("<2s58xI", file.read(64))
+        file.seek(header_at)
+        signature, section_count, optional_size = _FILE_HEADER.unpack(file.read(_FILE_HEADER.size))
+        if (magic, signature) != (b"MZ", b"PE\0\0"):
+            raise NotPeError
+        self._file = file
+        self._optional = file.read(optional_size)
+        self._sections = list(map(_Section._make, _SECTION.iter_unpack(file.read(_SECTION.size * section_count))))
+
+    def directory(self, number: int) -> int:
+        (kind,) = struct.unpack_from("<H", self._optional)
+        address, _ = _TWO_WORDS.unpack_from(self._optional, _DIRECTORIES_AT[kind] + number * _TWO_WORDS.size)
+        return int(address)
+
+    def offset_of(self, address: int) -> int:
+        for section in self._sections:
+            if 0 <= address - section.address < section.length:
+                return section.offset + address - section.address
+        raise NotPeError
+
+    def read(self, address: int, length: int) -> bytes:
+        self._file.seek(self.offset_of(address))
+        if data := self._file.read(length):
+            return data
+        raise NotPeError
+
+    def unpack(self, layout: struct.Struct, address: int) -> tuple[int, ...]:
+        return layout.unpack(self.read(address, layout.size))
+
+    def resource_folder(self, place: int) -> dict[int | str, int]:
+        """Map each entry's number or name to its place. Places count from the root of the resources."""
+        folder = self.directory(_RESOURCES) + place
+        count = sum(self.unpack(_RESOURCE_FOLDER, folder))
+        entries = _TWO_WORDS.iter_unpack(self.read(folder + _RESOURCE_FOLDER.size, count * _TWO_WORDS.size))
+        return {self._resource_key(key): child & ~_HIGH_BIT for key, child in entries}
+
+    def _resource_key(self, key: int) -> int | str:
+        if not key & _HIGH_BIT:
+            return key
+        address = self.directory(_RESOURCES) + key - _HIGH_BIT
+        length = int.from_bytes(self.read(address, 2), "little")
+        return self.read(address + 2, 2 * length).decode("utf-16-le")
 
 
 def missing_dlls(

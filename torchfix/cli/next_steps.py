@@ -1,13 +1,13 @@
 """Commands for the user to copy."""
 
+import contextlib
 import re
-import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchfix.model import commands
 from torchfix.results.commands import DoctorResult
 from torchfix.system.files import short_path
 
@@ -15,9 +15,22 @@ from torchfix.system.files import short_path
 def command_line(*words: str | Path) -> str:
     """Quote words for this system's shell."""
     texts = [short_path(word) if isinstance(word, Path) else word for word in words]
-    if sys.platform == "win32":
-        return subprocess.list2cmdline(texts)
-    return shlex.join(texts)
+    line = commands.command_line(texts, windows=sys.platform == "win32")
+    # PowerShell takes a quoted program for a string to print. cmd refuses the `&` that makes it a command.
+    if line.startswith('"') and _is_in_powershell():
+        return f"& {line}"
+    return line
+
+
+def _is_in_powershell() -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            name = parent.name().lower()
+            if name in ("cmd.exe", "powershell.exe", "pwsh.exe"):
+                return name != "cmd.exe"
+    return False
 
 
 def torchfix(*words: str | Path) -> str:
@@ -29,10 +42,12 @@ def torchfix(*words: str | Path) -> str:
 
 
 def activation(result: DoctorResult) -> str:
-    """Return the command that activates an environment."""
+    """Return the command that activates an environment. An embedded Python has none, and is started by its path."""
     assert result.environment and result.prefix
     scripts = result.environment.scripts
     is_windows = sys.platform == "win32"
+    if result.environment.kind == "embedded":
+        return command_line(result.prefix / "python.exe")
     if result.environment.kind == "venv":
         if is_windows:
             return command_line(scripts / "activate")

@@ -186,7 +186,8 @@ def _show_next_steps(screen: Screen, result: ChangeResult) -> None:
         screen.line(f"The lock is {short_path(result.lock)}.", indent=2)
     if result.can_undo:
         screen.command("Go back: ", next_steps.torchfix("undo", place_of(result)))
-    screen.command("Activate:", next_steps.activation(result))
+    is_embedded = result.environment and result.environment.kind == "embedded"
+    screen.command("Start it:" if is_embedded else "Activate:", next_steps.activation(result))
     if result.changed and not result.mended:
         first, *rest = next_steps.kernel_registration(result)
         screen.command("Jupyter: ", first)

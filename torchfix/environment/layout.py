@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from itertools import chain
 from pathlib import Path
 
 from torchfix.model.environment import Kind, Layout
@@ -19,6 +20,8 @@ def kind_of(prefix: Path) -> Kind | None:
         return "conda"
     if (prefix / "pyvenv.cfg").is_file():
         return "venv"
+    if (prefix / "python.exe").is_file() and any(chain(prefix.glob("python3*._pth"), prefix.glob("python3*.zip"))):
+        return "embedded"
     if any(prefix.glob("lib*/python3*/os.py")) or (prefix / "Lib/os.py").is_file():
         return "system"
     return None

@@ -13,6 +13,9 @@ from torchfix.model.errors import BadInputError, contradiction
 from torchfix.model.settings import CondaSettings
 from torchfix.system.files import nearest_existing
 
+# ComfyUI's portable release spells its folder with one d.
+_INSIDE_A_PROJECT = (".venv", "python_embeded", "python_embedded")
+
 
 class HasCondaSettings(Protocol):
     """Conda's configuration is read only when a name has to be looked up."""
@@ -101,9 +104,8 @@ def locate(context: HasCondaSettings, place: str | Path | None) -> tuple[Path, P
         path = _look_up(context, place) or path
     if os.path.lexists(path) and not path.is_dir():
         return _around(path.absolute())
-    if not kind_of(path) and kind_of(path / ".venv"):
-        return real(path / ".venv"), None
-    return real(path), None
+    inside = (path / name for name in _INSIDE_A_PROJECT)
+    return real(next(filter(kind_of, (path, *inside)), path)), None
 
 
 def _required_default() -> Path:

@@ -1,17 +1,20 @@
 """Finds out whether an environment was moved or copied, from the paths that its installers wrote into it."""
 
+import contextlib
 import os
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchfix.binaries.launchers import python_of
 from torchfix.environment.inventory import Inventory
 from torchfix.environment.layout import kind_of
 from torchfix.model.evidence import Move
 from torchfix.system.files import text_if_any
 
 _LONGEST_HEAD = 4400  # Two lines that hold the longest path that Linux allows.
+_LARGEST_LAUNCHER = 1 << 20
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?")
 _VIRTUAL_ENV = re.compile(r"^\s*(?:export )?VIRTUAL_ENV=(.+)$", re.MULTILINE)
 # A path that is too long for a #! line, or has a space in it, is started through the shell.
@@ -83,9 +86,18 @@ def _script_claims(inventory: Inventory) -> Iterator[tuple[str, Path]]:
     for script in sorted(map(str, inventory.layout.scripts.glob("*"))):
         if script not in inventory.owners:
             continue
+        if script.endswith(".exe"):
+            yield from _launcher_claim(script)
         python = _interpreter_of(script)
         if python and _PYTHON.fullmatch(python.name) and python.parent.name == "bin":
             yield script, python.parent.parent
+
+
+def _launcher_claim(launcher: str) -> Iterator[tuple[str, Path]]:
+    with contextlib.suppress(OSError), open(launcher, "rb") as file:
+        python = Path(python_of(file.read(_LARGEST_LAUNCHER)) or "")
+        if python.is_absolute():
+            yield launcher, Path(str(python.parent).removesuffix("\\Scripts"))
 
 
 def _interpreter_of(script: str) -> Path | None:
@@ -118,7 +130,7 @@ def _was_written_on_install(file: str, inventory: Inventory) -> bool:
     owner = inventory.owners.get(file)
     if owner is None:
         return os.path.basename(file) == "activate"
-    command = re.compile(rf"^{re.escape(os.path.basename(file))}\s*=", re.MULTILINE)
+    command = re.compile(rf"^{re.escape(os.path.basename(file).removesuffix('.exe'))}\s*=", re.MULTILINE)
     dists = (dist for dist in inventory.dists if owner.name in (dist.name, dist.conda_owner))
     return any(command.search(text_if_any(dist.info / "entry_points.txt")) for dist in dists)
 

@@ -1,10 +1,9 @@
 """Writes the commands of a fix: torchfix's own, and the same thing with pip, uv or conda."""
 
-import shlex
-import subprocess
 from collections.abc import Iterator, Sequence
 
 from torchfix.explanation.pasted import Case
+from torchfix.model.commands import command_line
 from torchfix.model.machine import Machine
 from torchfix.model.plan import Candidate
 from torchfix.model.request import name_of
@@ -95,7 +94,5 @@ def _installer(case: Case) -> list[str]:
 
 
 def _line(words: Sequence[str], case: Case) -> str:
-    """Quote for the shell of the machine that failed. On Windows, `<` and `>` need double quotes."""
-    if "windows" not in case.traits:
-        return shlex.join(words)
-    return " ".join(f'"{word}"' if set(word) & set("<>") else subprocess.list2cmdline([word]) for word in words)
+    """Quote for the shell of the machine that failed."""
+    return command_line(words, windows="windows" in case.traits)

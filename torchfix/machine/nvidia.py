@@ -1,6 +1,7 @@
 """Find NVIDIA GPUs: through NVML, or else nvidia-smi, or else the kernel's own lists."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from typing import Any
@@ -51,7 +52,8 @@ def _shell(report: DriverReport, view: View) -> Shell:
     """The whole shell is read only if CUDA failed on this machine, to find what set the library path."""
     if report.cuda_error and view.is_here:
         return read_shell()
-    return Shell((("LD_LIBRARY_PATH", view.environ.get("LD_LIBRARY_PATH", "")),))
+    variables = (("LD_LIBRARY_PATH", view.environ.get("LD_LIBRARY_PATH", "")),)
+    return Shell(variables, is_windows=view.is_here and os.name == "nt")
 
 
 def _on_jetson(report: DriverReport, board: str, recipes: Recipes) -> DriverReport:

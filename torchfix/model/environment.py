@@ -8,7 +8,8 @@ from torchfix.model.build import Artifact, Build
 from torchfix.model.machine import Machine, Python
 from torchfix.model.request import Request
 
-Kind = Literal["venv", "conda", "system"]
+Kind = Literal["venv", "conda", "embedded", "system"]
+"""An embedded Python is the self-contained one for Windows that a portable application, such as ComfyUI, ships."""
 
 
 @dataclass(frozen=True)

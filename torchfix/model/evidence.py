@@ -106,6 +106,12 @@ class Shell:
     """Those of the loader's and Python's variables that are set."""
     modules: tuple[tuple[str, str], ...] = ()
     """Folders on those search paths, each with the loaded module that put it there."""
+    is_windows: bool = False
+
+    @property
+    def separator(self) -> str:
+        """What stands between the entries of a search path."""
+        return ";" if self.is_windows else ":"
 
 
 @dataclass(frozen=True)

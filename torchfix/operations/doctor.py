@@ -1,6 +1,6 @@
 """`doctor`: diagnose an environment. Nothing is written to it."""
 
-import shlex
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from torchfix.environment.locate import layout_at, locate
 from torchfix.environment.project import find_project
 from torchfix.environment.record import read_record
 from torchfix.machine.described import TargetSpec
+from torchfix.model.commands import command_line
 from torchfix.model.environment import Environment, Layout
 from torchfix.model.evidence import Level
 from torchfix.model.finding import Finding, ordered
@@ -125,7 +126,8 @@ def with_repair_command(finding: Finding, layout: Layout, spec: TargetSpec) -> F
         words = [str(layout.interpreter), "--into", "./env"]
     elif (layout.prefix / "pkgs").is_dir():
         words.append("--in-place")
-    return replace(finding, remedy=shlex.join(["torchfix", "repair", *words, *spec.flags()]))
+    command = command_line(["torchfix", "repair", *words, *spec.flags()], windows=os.name == "nt")
+    return replace(finding, remedy=command)
 
 
 def for_request(options: VerifyOptions, request: Request, inventory: Inventory, targets: Targets) -> VerifyOptions:

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import PurePath
 
+from torchfix.model.commands import set_variable
 from torchfix.model.driver_report import DriverReport
 from torchfix.model.finding import Drop, Finding
 from torchfix.model.machine import Gpu
@@ -157,7 +158,7 @@ def _hidden_by_variable(report: DriverReport) -> Finding | None:
     if not count or value is None or shows_a_gpu(value, count + sum(report.mig_instances), report.uuids):
         return None
     evidence = (f"CUDA_VISIBLE_DEVICES is {value!r}, and this machine has {count} GPU(s), numbered from 0.",)
-    remedy = "unset CUDA_VISIBLE_DEVICES"
+    remedy = set_variable("CUDA_VISIBLE_DEVICES", "", windows=report.shell.is_windows)
     if report.job and not value[:1].isdigit():
         remedy = _ASK_FOR_GPU
     return Finding("gpu-hidden", "CUDA_VISIBLE_DEVICES hides every GPU", evidence, remedy, scope="shell")

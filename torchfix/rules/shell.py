@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+from torchfix.model.commands import set_variable
 from torchfix.model.evidence import Shell
 from torchfix.model.finding import Drop, Finding
 
@@ -28,8 +29,8 @@ def cured_by(finding: Finding, drops: Iterable[Drop], shell: Shell) -> Finding:
 
 def _edit_command(variable: str, drops: Sequence[Drop], shell: Shell) -> str:
     unwanted = {PurePath(drop.entry) for drop in drops if drop.variable == variable and drop.entry}
-    entries = list(filter(None, dict(shell.variables).get(variable, "").split(":")))
+    entries = list(filter(None, dict(shell.variables).get(variable, "").split(shell.separator)))
     kept = [entry for entry in entries if PurePath(entry) not in unwanted]
     if 0 < len(kept) < len(entries):
-        return f"export {variable}={shlex.quote(':'.join(kept))}"
-    return f"unset {variable}"
+        return set_variable(variable, shell.separator.join(kept), windows=shell.is_windows)
+    return set_variable(variable, "", windows=shell.is_windows)

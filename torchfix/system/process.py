@@ -62,8 +62,10 @@ def started(command: Sequence[str | Path], **options: Any) -> Iterator[subproces
 
 @contextlib.contextmanager
 def _process_group(command: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    if not isinstance(command, str):
+        command = [str(part) for part in command]
     with _guard() as guard:
-        child = subprocess.Popen([str(part) for part in command], start_new_session=True, **options)
+        child = subprocess.Popen(command, start_new_session=True, **options)
         try:
             if guard and guard.stdin:
                 guard.stdin.write(b"%d\n" % child.pid)
@@ -90,10 +92,22 @@ def _guard() -> contextlib.AbstractContextManager[subprocess.Popen[bytes] | None
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:
+    if sys.platform == "win32" and child.poll() is None:
+        _kill_descendants(child.pid)
     child.kill()
     # A process stuck inside a broken driver ignores even SIGKILL.
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(5)
+
+
+def _kill_descendants(pid: int) -> None:
+    """Windows has no process groups, and a process that is left in the stage keeps it from being deleted."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 def _close(pipe: IO[bytes]) -> None:
@@ -110,7 +124,10 @@ def run(
     stdin: str = "",
     tick: Callable[[int], None] | None = None,
 ) -> Finished:
-    """Run a child to its end. `tick` is called with its pid a few times a second."""
+    """Run a child to its end. `tick` is called with its pid a few times a second.
+
+    Only on Windows may `command` be one string, which the program then gets as it is.
+    """
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with contextlib.ExitStack() as stack:
         try:

@@ -47,7 +47,7 @@ def read_shell() -> Shell:
     """Collect the search paths that this shell sets, and the loaded modules that set them."""
     variables = shell_variables()
     folders = set(":".join(variables.values()).split(":")) - {""}
-    return Shell(tuple(variables.items()), tuple(_modules_behind(folders)))
+    return Shell(tuple(variables.items()), tuple(_modules_behind(folders)), is_windows=os.name == "nt")
 
 
 def _modules_behind(folders: set[str]) -> Iterator[tuple[str, str]]:

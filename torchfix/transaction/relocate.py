@@ -8,9 +8,10 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from torchfix.binaries.launchers import python_of, with_python
 from torchfix.model.environment import Layout
 from torchfix.system.files import replace_file, walk
 from torchfix.transaction.links import leads_out, restore_links, retarget
@@ -100,17 +101,27 @@ def _edit_of(path: Path, old: Path, new: Path) -> _Edit | None:
     if not path.is_file() or path.stat().st_size >= _LARGEST_SCRIPT:
         return None
     before = path.read_bytes()
-    # A Windows launcher is a program, then a shebang, then a zip, and finds them from its end.
-    if b"\0" in before and path.suffix != ".exe":
-        return None
-    if os.fsencode(str(old).partition("'")[0]) not in before:
-        return None
-    text = before.decode(errors="surrogateescape")
-    start, rest = _rewrite_shebang(text, old, new)
-    after = (start + _substitute(rest, path.name, _as_text(old), _as_text(new))).encode(errors="surrogateescape")
+    if path.suffix == ".exe":
+        after = _rewritten_launcher(before, old, new)
+    else:
+        after = _rewritten_text(before, path.name, old, new)
     if after == before:
         return None
     return _Edit(before, after)
+
+
+def _rewritten_launcher(launcher: bytes, old: Path, new: Path) -> bytes:
+    python = PureWindowsPath(python_of(launcher) or "")
+    if not python.is_relative_to(old):
+        return launcher
+    return with_python(launcher, str(new / python.relative_to(old)), str(new / "Scripts"))
+
+
+def _rewritten_text(content: bytes, file_name: str, old: Path, new: Path) -> bytes:
+    if b"\0" in content or os.fsencode(str(old).partition("'")[0]) not in content:
+        return content
+    start, rest = _rewrite_shebang(content.decode(errors="surrogateescape"), old, new)
+    return (start + _substitute(rest, file_name, _as_text(old), _as_text(new))).encode(errors="surrogateescape")
 
 
 def _as_text(path: Path | str) -> str:

@@ -40,6 +40,8 @@ def find_shadows(environment: Environment, variables: Mapping[str, str]) -> Iter
 
 def _earlier_places(environment: Environment, variables: Mapping[str, str]) -> Iterator[Shadow]:
     """List the folders that come before the environment's own on sys.path, each as a shadow with no name yet."""
+    if environment.layout.kind == "embedded":
+        return  # Its ._pth file makes it ignore the working folder and the variables.
     entries = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     places = [Shadow("", os.curdir, "working folder"), *(Shadow("", entry, "PYTHONPATH") for entry in entries)]
     if site := user_site(environment):

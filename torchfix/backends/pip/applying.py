@@ -8,6 +8,7 @@ import base64
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -62,9 +63,12 @@ class WheelInstaller:
             uncached = self._uncached(installer, packages, python)
             self.reporter.phase(_phase(installer, packages, uncached, copies))
             total = sum(package.unpacked_size for package in uncached)
+            used = shutil.disk_usage(stage.scratch).used
 
             def tick(pid: int) -> None:
-                self.reporter.progress(bytes_written(pid), total or None)
+                # Where the system keeps no count for a process, as on macOS, the disk's own must do.
+                written = bytes_written(pid) or shutil.disk_usage(stage.scratch).used - used
+                self.reporter.progress(max(written, 0), total or None)
 
             installation = Installation(layout.interpreter, python, target, tick, variables=variables)
             installer.install(with_artifacts(packages, copies), installation)

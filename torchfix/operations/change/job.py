@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchfix.backends.registry import Backends
 from torchfix.context import Context
+from torchfix.environment.layout import kind_of
 from torchfix.model.environment import Environment
 from torchfix.model.errors import BadInputError, TryAgainError
 from torchfix.model.events import Reporter
@@ -102,6 +103,9 @@ def require_changeable(job: Job) -> None:
     if (live / "conda-meta/frozen").exists():
         hint = "Use `torchfix repair --into PATH`, or remove that file if the environment is yours to change."
         raise BadInputError("frozen", f"{live} is marked as frozen by conda-meta/frozen", hint)
+    if job.base is None and kind_of(live) == "embedded":
+        message = f"{live} is the embedded Python of an application, which a new environment cannot replace"
+        raise BadInputError("bad-usage", message, "Leave out --replace and --python, or choose another --prefix.")
     job.workspace.require_writable()
     require_swappable(job.workspace, in_place=job.options.in_place, cloned=job.base is not None)
     require_unused(live, job.options)

@@ -11,7 +11,7 @@ from torchfix.model.text import last_lines
 from torchfix.operations.change.job import Job
 from torchfix.system.process import run
 
-_NOT_RUNNABLE = (126, 127)
+_NOT_RUNNABLE = (126, 127, 9009)  # The last is cmd's.
 
 
 def run_checks(job: Job, layout: Layout) -> list[Finding]:
@@ -19,7 +19,7 @@ def run_checks(job: Job, layout: Layout) -> list[Finding]:
     variables = {**activated(layout, os.environ), "PYTHONDONTWRITEBYTECODE": "1"}
     for command in job.options.checks:
         job.reporter.phase("Running your check")
-        finished = run([*_shell(), command], timeout=None, env=variables)
+        finished = run(_in_shell(command), timeout=None, env=variables)
         output = finished.stdout + finished.stderr
         job.reporter.detail(output)
         failure = Finding("unknown-failure", f"The --check command {finished.ending}", last_lines(output, 8))
@@ -41,7 +41,8 @@ def require_checks_pass(job: Job, layout: Layout) -> None:
         raise TorchfixError("check-failed", message, hint, failures)
 
 
-def _shell() -> list[str]:
+def _in_shell(command: str) -> str | list[str]:
+    """cmd reads its own command line, and does not understand the escapes that a list of arguments would get."""
     if sys.platform == "win32":
-        return [os.environ.get("COMSPEC", "cmd"), "/c"]
-    return ["/bin/sh", "-c"]
+        return f'"{os.environ.get("COMSPEC", "cmd")}" /d /s /c "{command}"'
+    return ["/bin/sh", "-c", command]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+from torchfix.model.commands import set_variable
 from torchfix.model.evidence import Evidence, Library, LinkProblem, StepFailure
 from torchfix.model.finding import Drop, Finding
 from torchfix.model.text import join_words, last_lines
@@ -11,8 +12,6 @@ from torchfix.rules.shell import cured_by
 from torchfix.verification.case import Case
 from torchfix.verification.checks.links import describe_library, describe_problem, shell_problems
 from torchfix.verification.registry import Rank, rule
-
-_NO_USER_SITE = "export PYTHONNOUSERSITE=1"
 
 
 @rule(Rank.SHADOWS)
@@ -30,7 +29,7 @@ def check_shadows(case: Case) -> Iterator[Finding]:
         package=first.name,
     )
     if first.cause == "user site":
-        yield replace(finding, remedy=_NO_USER_SITE)
+        yield replace(finding, remedy=_without_user_site(case.evidence))
     elif first.cause == "working folder":
         yield replace(finding, remedy=f"Work in another folder, or rename {first.path}.")
     else:
@@ -48,6 +47,10 @@ def check_variables(case: Case) -> Iterator[Finding]:
         yield _fails_in_this_shell(failure, case.evidence)
     elif case.evidence.links.displaced:
         yield _mixed_libraries(case)
+
+
+def _without_user_site(evidence: Evidence) -> str:
+    return set_variable("PYTHONNOUSERSITE", "1", windows=evidence.shell.is_windows)
 
 
 def _wrong_library(problems: Sequence[LinkProblem], case: Case) -> Finding:
@@ -76,7 +79,7 @@ def _fails_in_this_shell(failure: StepFailure, evidence: Evidence) -> Finding:
         "torch-shadowed",
         f"`{failure.step.name}` fails in this shell, and works without {join_words(names) or 'the user site'}",
         last_lines(failure.output, 3),
-        _NO_USER_SITE,
+        _without_user_site(evidence),
         scope="shell",
         confidence="likely",
     )

@@ -1,0 +1,113 @@
+"""Windows' Python, uv and torch under Wine, in paths with spaces. Wine is laxer than Windows about open files."""
+
+import os
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from integration.support.tools import remove, shorten
+from integration.support.wine import Wine, windows_path
+
+pytestmark = [pytest.mark.wine, pytest.mark.xdist_group("wine")]
+TORCH = ("torch==2.5.1", "numpy<2", "--cpu")
+
+
+@pytest.fixture(scope="module")
+def wine(pytestconfig, shared, micromamba):
+    if os.geteuid() != 0 or not shutil.which("debootstrap"):
+        pytest.fail("--wine needs root and debootstrap")
+    wine = Wine(Path(pytestconfig.getoption("--wine-folder") or shared / "wine").absolute())
+    wine.folder.mkdir(parents=True, exist_ok=True)
+    wine.set_up(micromamba)
+    yield wine
+    wine.stop()
+
+
+@pytest.fixture
+def work(wine):
+    folder = wine.folder / "files/My Projects"
+    remove(folder)
+    folder.mkdir()
+    yield folder
+    remove(folder)
+
+
+@pytest.fixture
+def torchfix(wine, work):
+    return partial(wine.torchfix, cwd=work)
+
+
+def assert_scripts_work(wine, env):
+    assert windows_path(env) in wine.run(env / "Scripts/pip.exe", "--version", cwd=env.parent).stdout
+    assert "--nproc-per-node" in wine.run(env / "Scripts/torchrun.exe", "--help", cwd=env.parent).stdout
+
+
+def printed(label, run):
+    return re.search(rf"{label}:\s+(.+)", run.stdout)[1].strip()
+
+
+def test_install_add_doctor_repair_undo_and_run(wine, work, torchfix):
+    env = work / "my env"
+    check = 'python -c "import torch; assert torch.ones(2).sum() == 2" && pip --version'
+    installed = torchfix("install", *TORCH, "-p", "my env", "--check", check)
+    assert_scripts_work(wine, env)
+    activated = wine.cmd(f'call {printed("Activate", installed)}\r\npython -c "import sys; print(sys.prefix)"', work)
+    assert activated.stdout.strip() == windows_path(env)
+
+    (env / "notes.txt").write_text("mine")
+    assert torchfix("install", "tqdm", "-p", "my env", "--json").data["verified"] == "import"
+    assert wine.run(env / "Scripts/tqdm.exe", "--version", cwd=work).stdout.startswith("4.")
+    assert torchfix("doctor", "my env", "--json").data["findings"] == []
+
+    library = env / "Lib/site-packages/torch/lib/torch_cpu.dll"
+    shorten(library, 100_000)
+    fix = printed("Fix", torchfix("doctor", "my env", status=1))
+    wine.cmd(f"{windows_path(wine.python)} -m {fix}", work)
+    assert library.stat().st_size > 100_000 and (env / "notes.txt").read_text() == "mine"
+    assert_scripts_work(wine, env)
+
+    torchfix("undo", "my env")
+    assert library.stat().st_size == 100_000
+    assert windows_path(env) in wine.run(env / "Scripts/pip.exe", "--version", cwd=work).stdout
+    torchfix("undo", "my env")
+    assert_scripts_work(wine, env)
+
+    job = "import sys, torch; print(torch.ones(3).sum().item()); sys.exit(7)"
+    assert torchfix("run", "-p", "my env", "--", "python", "-c", job, status=7).stdout.strip() == "3.0"
+    assert not (work / ".torchfix/my env/kept").exists()
+
+
+def test_pips_launchers_a_missing_dll_and_a_move(wine, work, torchfix):
+    torchfix("install", *TORCH, "--installer", "pip")
+    assert_scripts_work(wine, work / "env")
+
+    env = (work / "env").rename(work / "moved env")
+    assert "env-moved" in torchfix("doctor", "moved env", "--quick", "--json", status=1).codes
+    torchfix("repair", "moved env")
+    assert_scripts_work(wine, env)
+
+    # torch 2.4.0 shipped like this: it needed a DLL that no package had.
+    site = env / "Lib/site-packages"
+    (site / "torch/lib/libiomp5md.dll").unlink()
+    record = site / "torch-2.5.1.dist-info/RECORD"
+    record.write_text(re.sub(r".*libiomp5md\.dll.*\n", "", record.read_text()))
+    assert "libiomp5md.dll" in torchfix("doctor", "moved env", "--quick", "--json", status=1).errors[0]["summary"]
+
+
+def test_the_embedded_python_of_a_portable_application(wine, work, torchfix):
+    env = work / "ComfyUI portable/python_embeded"
+    wine.embed_python(env)
+    installed = torchfix("install", *TORCH, "pip", "-p", env, "--json")
+    assert (installed.data["environment"]["kind"], installed.data["verified"]) == ("embedded", "import")
+    assert_scripts_work(wine, env)
+
+    (env / "Lib/site-packages/torch/lib/c10.dll").unlink()
+    assert torchfix("repair", "ComfyUI portable", "--json").data["changed"]
+    assert (
+        wine.run(env / "python.exe", "-s", "-c", "import torch; print(torch.ones(1).item())", cwd=work).stdout.strip()
+        == "1.0"
+    )
+    assert "embedded Python" in torchfix("install", *TORCH, "-p", env, "--replace", status=2).stderr
