@@ -70,9 +70,12 @@ class Job:
                 time.sleep(0.05)
 
 
-def compare(what, ours, theirs, repeat):
-    """They take turns, so that a slow spell of the machine falls on both."""
-    for _ in range(repeat):
-        ours.run(), theirs.run()
-    mine, other = (statistics.median(job.seconds) for job in (ours, theirs))
-    print(f"| {what} | {mine:.3g} s, {ours.megabytes:.0f} MB | {other:.3g} s | {mine / other:.2f}x |", flush=True)
+def compare(what, ours, theirs, pairs=5):
+    """Print a row: each side's median, and the median and range of the pairs' ratios.
+
+    The two take turns, so that a slow spell of the machine falls on both.
+    """
+    ratios = [ours.run().seconds[-1] / theirs.run().seconds[-1] for _ in range(pairs)]
+    mine, other = (statistics.median(job.seconds[-pairs:]) for job in (ours, theirs))
+    ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"| {what} | {mine:.3g} s, {ours.megabytes:.0f} MB | {other:.3g} s | {ratio} |", flush=True)

@@ -1,6 +1,6 @@
 """Prints the rows of docs/benchmarks.md.
 
-    python benchmarks/run.py [quick] [conda] [wheels]
+    python benchmarks/run.py [quick] [plans] [conda] [wheels]
 
 It needs Linux, about 35 GB of disk, and micromamba for `conda`. Run nothing else meanwhile.
 """
@@ -26,22 +26,76 @@ def by_uv(*flags):
 
 
 def wheels():
-    cold = Job([INSTALL], ("ours", ".cache/torchfix"))
-    compare("Cold install; uv and first import", cold, Job(by_uv(), ("theirs", ".cache/uv")), 3)
+    compare(
+        "Cold install; uv and first import",
+        Job([INSTALL], ("ours", ".cache/torchfix")),
+        Job(by_uv(), ("theirs", ".cache/uv")),
+    )
     # Without --offline, uv downloads everything again from a mirror that sends no caching headers.
-    compare("Warm install; uv and first import", Job([INSTALL], ("ours",)), Job(by_uv("--offline"), ("theirs",)), 3)
-    compare("Repeated install; one warm import", Job([INSTALL]), Job([first_import("theirs")]), 3)
+    compare("Warm install; uv and first import", Job([INSTALL], ("ours",)), Job(by_uv("--offline"), ("theirs",)))
+    compare("Repeated install; one warm import", Job([INSTALL]), Job([first_import("theirs")]))
+    doctors()
+    changes()
+    remove("ours", "theirs", "more", ".cache", ".torchfix")
+
+
+def doctors():
     doctor = [TORCHFIX, "doctor", "--quick"]
     collect_env = ["ours/bin/python", "-m", "torch.utils.collect_env"]
     compare("`doctor --quick`; collect_env", Job([[*doctor, "ours"]]), Job([collect_env]), 11)
     Job([[*INSTALL[:-1], "more"]]).run()
     add_copies(next(Path("more").glob("lib/*/site-packages")))
+    compare("`doctor --quick` on ten times the packages; as it was", Job([[*doctor, "more"]]), Job([[*doctor, "ours"]]))
+
+
+def changes():
+    ours = [[TORCHFIX, verb, "six", "-p", "ours"] for verb in ("install", "remove")]
+    torch = ["theirs/bin/python", "-c", "import torch"]
+    theirs = [
+        [UV, "pip", "install", "-p", "theirs", "six"],
+        torch,
+        [UV, "pip", "uninstall", "-p", "theirs", "six"],
+        torch,
+    ]
+    Job([*ours, *theirs]).run()
+    compare("Adding and removing six; uv and `import torch`", Job(ours), Job(theirs))
+    Job([[*INSTALL[:-1], "data"]]).run()
+    add_data(Path("data/images"))
+    with_data = [[*command[:-1], "data"] for command in ours]
+    Job(with_data).run()
+    copies = [["cp", "-al", "data", name] for name in ("copy1", "copy2")]
     compare(
-        "`doctor --quick` on ten times the packages; as it was", Job([[*doctor, "more"]]), Job([[*doctor, "ours"]]), 3
+        "The same with 200,000 other files; `cp -al` and the change without them",
+        Job(with_data),
+        Job([*copies, *ours], ("copy1", "copy2")),
     )
-    by_pip = [[sys.executable, "-m", "venv", "theirs"], ["theirs/bin/pip", "install", *SPECS], first_import("theirs")]
-    compare("Cold install; pip and first import", cold, Job(by_pip, ("theirs", ".cache/uv")).run(), 0)
-    remove("ours", "theirs", "more", ".cache")
+    remove("data", "copy1", "copy2")
+
+
+def add_data(folder):
+    for number in range(200_000):
+        file = folder / str(number // 1000) / f"{number}.txt"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(str(number))
+
+
+def plans():
+    ours = [TORCHFIX, "plan", "vllm", "--gpu", "H100", "--driver", "580", "--python", "3.11"]
+    Path("vllm.in").write_text("vllm")
+    theirs = [
+        UV,
+        "pip",
+        "compile",
+        "vllm.in",
+        "--python-version",
+        "3.11",
+        "--python",
+        sys.executable,
+        "--only-binary=:all:",
+    ]
+    compare("Cold `plan vllm`; `uv pip compile`", Job([ours], (".cache/torchfix",)), Job([theirs], (".cache/uv",)))
+    compare("Warm `plan vllm`; `uv pip compile`", Job([ours]), Job([theirs]))
+    remove(".cache")
 
 
 def add_copies(site):
@@ -72,7 +126,7 @@ def conda():
         9,
     )
     by_micromamba = Job([create, first_import("theirs")], ("theirs",))
-    compare("Conda: warm install; micromamba and first import", Job([install], ("ours",)), by_micromamba, 3)
+    compare("Conda: warm install; micromamba and first import", Job([install], ("ours",)), by_micromamba)
     remove("ours", "theirs", "mamba", ".cache")
 
 
@@ -91,12 +145,12 @@ def quick():
     compare("`--help`; `python -c pass`", Job([[TORCHFIX, "--help"]]), Job([bare]), 31)
     plan = [TORCHFIX, "plan", "--offline", "--gpu", "A100", "--python", "3.11"]
     compare("`plan --offline`; `python -c pass`", Job([plan]), Job([bare]), 31)
-    compare("`explain` on 50 MB; on 5 MB", write_log("large.log", 49_900_000), write_log("small.log", 5_000_000), 3)
+    compare("`explain` on 50 MB; on 5 MB", write_log("large.log", 49_900_000), write_log("small.log", 5_000_000))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         isolate(Path(folder))
-        for part in (quick, conda, wheels):
+        for part in (quick, plans, conda, wheels):
             if part.__name__ in sys.argv or len(sys.argv) == 1:
                 part()

@@ -1,6 +1,6 @@
 """Plans popular requests on four machines, beside `uv pip compile`, and prints the table of docs/stacks.md.
 
-    python benchmarks/stacks.py [--keep FOLDER] [--no-timing] [WORD...]
+    python benchmarks/stacks.py [--keep FOLDER] [WORD...]
 
 It fails if a requested package is older than uv's and the plan gives no reason. Whether a reason is true is for a
 person to check: `--keep` saves every plan.
@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from measure import TORCHFIX, UV, Job, compare, isolate
+from measure import TORCHFIX, UV, isolate
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -153,18 +153,6 @@ def print_row(request, outcomes):
     print(f"| `{request}` | {' | '.join(cells)} |", flush=True)
 
 
-def print_timing(folder):
-    """Time `plan vllm` and uv in turns, with empty caches and then with full ones."""
-    caches = (folder / "torchfix-cache", folder / "uv-cache")
-    os.environ |= {"TORCHFIX_CACHE_DIR": str(caches[0]), "UV_CACHE_DIR": str(caches[1])}
-    ours = plan_command("vllm", "H100")
-    theirs = uv_command("vllm", planned("vllm", "H100", None).plan["python"])
-    print("\n| `plan vllm`, H100 on 580 | torchfix | uv | Ratio |\n|---|---|---|---|")
-    compare("Cold", Job([ours], caches), Job([theirs], caches), 3)
-    Job([ours, theirs]).run()
-    compare("Warm", Job([ours]), Job([theirs]), 5)
-
-
 def print_table(requests, keep):
     """Print the table, and return how many packages were held back with no reason."""
     print("| Request | uv | " + " | ".join(f"{gpu}, {driver}" for gpu, driver in MACHINES.items()) + " |")
@@ -186,7 +174,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORD", help="plan only the requests that have one of these words")
     parser.add_argument("--keep", type=lambda path: Path(path).resolve(), metavar="FOLDER", help="save the plans there")
-    parser.add_argument("--no-timing", action="store_true", help="do not time `plan vllm`")
     options = parser.parse_args()
     requests = [request for request in REQUESTS if not options.words or set(options.words) & set(request.split())]
     caches = {name: os.environ[name] for name in ("TORCHFIX_CACHE_DIR", "UV_CACHE_DIR") if name in os.environ}
@@ -197,8 +184,6 @@ def main():
         del os.environ["TORCHFIX_YES"]
         os.environ |= caches
         unexplained = print_table(requests, options.keep)
-        if not options.no_timing:
-            print_timing(Path(folder))
     sys.exit(bool(unexplained))
 
 

@@ -111,3 +111,11 @@ def test_the_embedded_python_of_a_portable_application(wine, work, torchfix):
         == "1.0"
     )
     assert "embedded Python" in torchfix("install", *TORCH, "-p", env, "--replace", status=2).stderr
+
+
+def test_the_conda_route(wine, work, torchfix):
+    env = work / "conda env"
+    installed = torchfix("install", "torch", "--cpu", "--route", "conda", "-p", env, "--json")
+    assert (installed.data["environment"]["kind"], installed.data["verified"]) == ("conda", "import")
+    job = "import torch; print(torch.ones(3).sum().item())"
+    assert torchfix("run", "-p", env, "--", "python", "-c", job).stdout.strip() == "3.0"

@@ -14,6 +14,7 @@ from integration.support.tools import remove, sh, uv
 from tests.support.cli import Run
 
 PROJECT = Path(__file__).parents[2]
+_CERTIFICATES = "etc/ssl/certs/ca-certificates.crt"
 # The tests' folder has the same path inside the root, so that it is Z:\\<path> to Wine.
 _ENTER = """root=$1 shared=$2; shift 2
 for folder in /proc /dev /sys "$shared"; do mkdir -p "$root$folder"; mount --rbind "$folder" "$root$folder"; done
@@ -35,6 +36,11 @@ class Wine:
     def python(self):
         return self.folder / "files/python/python.exe"
 
+    @property
+    def _certificates(self):
+        """Wine fills Windows' store of certificates from this file."""
+        return self.folder / "debian" / _CERTIFICATES
+
     def set_up(self, micromamba):
         if not (self.folder / "debian/usr/lib/wine/wine64").exists():
             sh("debootstrap", "--variant=minbase", "--include=wine,wine64", "trixie", self.folder / "debian")
@@ -49,7 +55,8 @@ class Wine:
         uv("pip", "install", *target, "--reinstall-package", "torchfix-installer", PROJECT)
         (home / "Scripts").mkdir(exist_ok=True)
         shutil.copy(site / "bin/uv.exe", home / "Scripts")
-        shutil.copy(os.environ.get("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt"), home / "certificates.pem")
+        self._certificates.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(os.environ.get("SSL_CERT_FILE", f"/{_CERTIFICATES}"), self._certificates)
         self.run(self.python, "-c", "import torchfix.cli.main, torchfix.operations.install", cwd=home)
 
     def stop(self):
@@ -91,10 +98,11 @@ class Wine:
 
     def _start(self, command, cwd, variables, **streams):
         files = self.folder / "files"
-        certificates = windows_path(self.python.parent / "certificates.pem")
+        certificates = windows_path(f"/{_CERTIFICATES}")
         settings = {
             "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
             "HOME": str(files),
+            "XDG_RUNTIME_DIR": "/tmp",
             "LANG": "C.UTF-8",
             "WINEDEBUG": "-all",
             # NumPy 2 needs the real ucrtbase.dll, and a crash must not wait in the debugger.

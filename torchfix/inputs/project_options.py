@@ -1,6 +1,5 @@
 """The options that a project keeps under [tool.torchfix] in its pyproject.toml."""
 
-import difflib
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +38,8 @@ def _check(name: str, value: object, path: Path) -> None:
     key = name.replace("_", "-")
     if name not in _ALLOWED:
         keys = [allowed.replace("_", "-") for allowed in _ALLOWED]
+        import difflib
+
         close = "".join(f"Did you mean {other}? " for other in difflib.get_close_matches(key, keys, n=1))
         message = f"[tool.torchfix] in {path} cannot have the key {key!r}"
         raise BadInputError("bad-file", message, f"{close}It takes {', '.join(keys)}.")

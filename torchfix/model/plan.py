@@ -11,7 +11,11 @@ from torchfix.model.machine import Python
 from torchfix.model.request import Request
 
 # Unpacked size divided by download size, for packages that do not state it. Measured on whole torch environments.
-_UNPACKED_RATIO = {"pip": 1.8, "conda": 3.0}
+_UNPACKED_RATIO = {"pip": 1.8, "conda": 5.3}
+# GPU code is compressed already. All of conda's very large packages are mostly that.
+_UNPACKED_RATIO_OF_GPU_CODE = 2.4
+_GPU_LIBRARIES = ("cuda", "cudnn", "libcu", "libnpp", "libnv", "libmagma", "nccl")
+_VERY_LARGE = 200_000_000
 _EXACT_PIN = re.compile(r"(?P<name>[\w.-]+)(?:\[.*\])?==?(?P<version>[\w.!+]+)(?:=(?P<build>[\w.]+))?")
 
 ToolName = Literal["compiler", "python-headers", "nvcc", "ffmpeg"]
@@ -94,7 +98,11 @@ class LockedPackage:
     @property
     def unpacked_size(self) -> int:
         """The installed size in bytes, which is estimated if the package does not state it."""
-        return (self.artifact and self.artifact.unpacked_size) or int(self.size * _UNPACKED_RATIO.get(self.manager, 1))
+        if self.artifact and self.artifact.unpacked_size:
+            return self.artifact.unpacked_size
+        if self.is_conda and (self.size > _VERY_LARGE or self.name.startswith(_GPU_LIBRARIES)):
+            return int(self.size * _UNPACKED_RATIO_OF_GPU_CODE)
+        return int(self.size * _UNPACKED_RATIO.get(self.manager, 1))
 
     @property
     def label(self) -> str:

@@ -89,7 +89,7 @@ def _require_same_kind(layout: Layout, request: Request, typed: RequestOptions) 
 
 
 def _add_to(job: Job, layout: Layout, goal: Goal, typed: RequestOptions) -> Outcome:
-    job, base = examined(job, layout, goal.request)
+    job, base = examined(job, layout, goal.request, will_change=existing.adds_a_package(goal.request, layout))
     environment = base.environment
     request = existing.merged(goal.request, environment)
     if base.errors:

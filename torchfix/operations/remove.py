@@ -35,7 +35,7 @@ def remove(context: Context, names: tuple[str, ...], options: InstallOptions) ->
         before = remembered_request(context, layout, opened.request)
         request = _without(before, unwanted)
         leaving = _leaving(DependencyGraph.of(environment, context.host.platform, before), unwanted, request)
-        job, base = examined(opened.job, layout, request)
+        job, base = examined(opened.job, layout, request, will_change=True)
         # What is wrong with a package that goes needs no fixing.
         gone = {package.name for package in leaving}
         base = replace(base, findings=tuple(finding for finding in base.findings if finding.package not in gone))

@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from torchfix.backends.pip.direct import DirectLine, installed_from
 from torchfix.context import Context
 from torchfix.environment.conda_meta import users_pins
+from torchfix.environment.record import read_record
 from torchfix.machine.pythons import is_version, named_python
 from torchfix.model.environment import Environment, Layout
 from torchfix.model.finding import Constraint, Finding, Refetch, Remove
@@ -76,6 +77,16 @@ def _remembered_specs(environment: Environment, superseded: set[str], family: se
     specs = [spec for spec in environment.record.request.specs if name_of(spec) not in superseded]
     specs = [spec for spec in specs if not pins.parsed(spec).url]
     return [spec for spec in specs if name_of(spec) in family or is_met(pins.parsed(spec), environment)]
+
+
+def adds_a_package(request: Request, layout: Layout) -> bool:
+    """Whether the request names, with no condition, a package that the environment's record does not have."""
+    record = read_record(layout.prefix)
+    if record is None or record.packages is None:
+        return False
+    installed = {canonicalize_name(line.partition(" ")[0]) for line in record.packages}
+    unconditional = {name_of(spec) for spec in request.specs if not pins.parsed(spec).marker}
+    return bool(unconditional - installed - set(record.request.names))
 
 
 def needs_another_python(request: Request, layout: Layout) -> bool:

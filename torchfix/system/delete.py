@@ -38,9 +38,9 @@ def delete_scratch(path: Path) -> None:
 
 def delete_empty_folder(folder: Path) -> bool:
     """Delete a folder if it is empty, and say whether it was deleted."""
+    if not is_real_folder(folder):
+        return False
     try:
-        if not _is_real_folder(folder.lstat()):
-            return False
         folder.rmdir()
     except OSError:
         return False
@@ -83,7 +83,7 @@ def is_claimed(folder: Path) -> bool:
 
 def delete_claimed(folder: Path) -> bool:
     """Delete a folder if it has torchfix's marker and is not a link, and say whether it was deleted."""
-    if not is_claimed(folder) or not _is_real_folder(folder.lstat()):
+    if not is_claimed(folder) or not is_real_folder(folder):
         return False
     delete_scratch(folder)
     return True
@@ -114,6 +114,14 @@ def delete_if_unchanged(path: Path, sha256: str) -> bool:
         return False
     _delete_file(str(path))
     return True
+
+
+def is_real_folder(path: Path | str) -> bool:
+    """Say whether a path is a folder, and not a link to one."""
+    try:
+        return _is_real_folder(os.lstat(path))
+    except OSError:
+        return False
 
 
 def mounts_in(folder: Path) -> list[Path]:

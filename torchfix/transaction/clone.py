@@ -1,11 +1,11 @@
 """A copy of a live environment that can be changed without touching it."""
 
 import os
-import re
 import shutil
 import stat
 import sys
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from torchfix.environment.inventory import Inventory, read_inventory
@@ -15,13 +15,14 @@ from torchfix.system.delete import mounts_in
 from torchfix.system.files import link_or_copy, walk
 from torchfix.transaction.links import require_self_contained, target_in_stage
 
-# Anything that a tool or a person may open for writing must not share its inode with the live tree.
-_EDITABLE = re.compile(
-    r"^(bin|Scripts|etc|conda-meta|ssl)/|\.(dist|egg)-info(/|$)"
-    r"|\.(pth|egg-link|cfg|conf|ini|json|toml|ya?ml|pem|cache|db|txt)$|/__editable__[^/]*$"
-)
+_SETTINGS_FOLDERS = ("bin/", "Scripts/", "etc/", "conda-meta/", "ssl/")
+_SETTINGS = (".pth", "._pth", ".egg-link", ".egg-info", ".cfg", ".conf", ".ini", ".cache", ".db")
+_EDITED_BY_PEOPLE = (".json", ".toml", ".yaml", ".yml", ".pem", ".txt")
+_A_FOLDER = (0, 0)
+_MOST_COPIED = 10_000
+"""More files than this, which no package lists, are a data set. Copying it would take minutes and fill the disk."""
 BASE_FOLDERS = ("pkgs", "envs", "conda-bld")
-Snapshot = dict[str, tuple[int, int]]
+_Snapshot = dict[str, tuple[int, int]]
 
 
 def base_folders(tree: Path) -> list[str]:
@@ -59,55 +60,91 @@ def _data_volumes(tree: Path) -> set[str]:
     return {volume.relative_to(real).as_posix() for volume in volumes}
 
 
-def snapshot(tree: Path) -> Snapshot:
-    """Record enough to tell whether a tree has changed. Bytecode that Python writes does not count."""
+@dataclass(frozen=True)
+class Original:
+    """A live environment, as it was when it was about to be cloned."""
+
+    inventory: Inventory
+    snapshot: _Snapshot
+    copied: frozenset[str]
+    """The files that a clone must have for itself. The others are hard-linked."""
+
+    @classmethod
+    def read(cls, inventory: Inventory, *, may_share_data: bool) -> "Original":
+        """List an environment. With `may_share_data`, the user's own files are linked too, if they are very many."""
+        snapshot = _snapshot(inventory.layout.prefix)
+        root = f"{inventory.layout.prefix}{os.sep}"
+        installed = {path.removeprefix(root).replace(os.sep, "/") for path in inventory.owners}
+        installed.update(name for name in snapshot if name.startswith(f"{FOLDER}/tools/"))
+        unlisted = [name for name, facts in snapshot.items() if name not in installed and facts is not _A_FOLDER]
+        if may_share_data and len(unlisted) > _MOST_COPIED:
+            unlisted = [name for name in unlisted if _is_setting(name)]
+        editable = filter(_is_editable, installed.intersection(snapshot))
+        return cls(inventory, snapshot, frozenset([*editable, *unlisted]))
+
+    @property
+    def prefix(self) -> Path:
+        """The live path."""
+        return self.inventory.layout.prefix
+
+    @property
+    def copied_size(self) -> int:
+        """The bytes that a clone copies and does not hard-link."""
+        return sum(self.snapshot[name][0] for name in self.copied)
+
+    def has_changed(self) -> bool:
+        """Say whether anything was written since. Bytecode that Python writes does not count."""
+        return _snapshot(self.prefix) != self.snapshot
+
+    def clone(self, stage: Path) -> None:
+        """Copy the environment to the stage. A link into the live tree becomes a link into the stage."""
+        require_self_contained(self.inventory.layout)
+        stage.mkdir()
+        folders = [(str(self.prefix), str(stage))]
+        for name, entry in own_entries(self.prefix):
+            target = f"{stage}/{name}"
+            if entry.is_symlink():
+                os.symlink(target_in_stage(name, self.prefix, stage), target)
+            elif entry.is_dir():
+                os.mkdir(target)
+                folders.append((entry.path, target))
+            elif not entry.is_file():
+                continue  # A socket or a pipe means nothing without the process that made it.
+            elif self._is_shared(name):
+                link_or_copy(entry.path, target)
+                continue
+            else:
+                shutil.copy2(entry.path, target)
+            _keep_owner(entry.path, target)
+        _keep_owner(*folders[0])
+        for source, target in reversed(folders):
+            shutil.copystat(source, target)
+
+    def _is_shared(self, name: str) -> bool:
+        return name.endswith(".pyc") or (name in self.snapshot and name not in self.copied)
+
+
+def _is_setting(name: str) -> bool:
+    """Anything that a tool may open for writing must not share its inode with the live tree."""
+    is_metadata = "-info/" in name or "/__editable__" in name
+    return is_metadata or name.startswith(_SETTINGS_FOLDERS) or name.endswith(_SETTINGS)
+
+
+def _is_editable(name: str) -> bool:
+    return name.endswith(_EDITED_BY_PEOPLE) or _is_setting(name)
+
+
+def _snapshot(tree: Path) -> _Snapshot:
     found = {}
     for name, entry in own_entries(tree):
         if "__pycache__" in name:
             continue
         if entry.is_dir(follow_symlinks=False):
-            found[name] = (0, 0)
+            found[name] = _A_FOLDER
         else:
             details = entry.stat(follow_symlinks=False)
             found[name] = (details.st_size, details.st_mtime_ns)
     return found
-
-
-def _is_shared(name: str, path: str, inventory: Inventory) -> bool:
-    is_installed = path in inventory.owners or name.startswith(f"{FOLDER}/tools/")
-    return (is_installed and not _EDITABLE.search(name)) or name.endswith(".pyc")
-
-
-def copied_size(inventory: Inventory, before: Snapshot) -> int:
-    """Count the bytes that a clone copies and does not hard-link."""
-    prefix = inventory.layout.prefix
-    return sum(size for name, (size, _) in before.items() if not _is_shared(name, f"{prefix}{os.sep}{name}", inventory))
-
-
-def clone(inventory: Inventory, stage: Path) -> None:
-    """Copy a live environment to the stage. A link into the live tree becomes a link into the stage."""
-    require_self_contained(inventory.layout)
-    live = inventory.layout.prefix
-    stage.mkdir()
-    folders = [(str(live), str(stage))]
-    for name, entry in own_entries(live):
-        target = f"{stage}/{name}"
-        if entry.is_symlink():
-            os.symlink(target_in_stage(name, live, stage), target)
-        elif entry.is_dir():
-            os.mkdir(target)
-            folders.append((entry.path, target))
-        elif not entry.is_file():
-            continue  # A socket or a pipe means nothing without the process that made it.
-        elif _is_shared(name, entry.path, inventory):
-            link_or_copy(entry.path, target)
-            continue
-        else:
-            shutil.copy2(entry.path, target)
-        _keep_owner(entry.path, target)
-    _keep_owner(*folders[0])
-    for source, target in reversed(folders):
-        shutil.copystat(source, target)
 
 
 def give_to_owner(stage: Path, live: Path) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from torchfix.model.events import Reporter
-from torchfix.system.delete import delete_scratch, mounts_in
+from torchfix.system.delete import delete_scratch, is_real_folder, mounts_in
 from torchfix.system.files import walk
 from torchfix.transaction import moves
 from torchfix.transaction.clone import base_folders
@@ -33,6 +33,7 @@ def retire(workspace: Workspace, reporter: Reporter, also_in: Sequence[Path] = (
     if tree.is_symlink() or mounts_in(tree):
         _keep_whole(tree, workspace, reporter, "it is a link, or something is mounted inside it")
         return
+    reporter.phase("Deleting an older state")
     survivors = [workspace.live, workspace.previous, *also_in, *workspace.kept.glob("*")]
     try:
         _keep(_unique_files(tree, survivors), workspace, reporter)
@@ -66,35 +67,41 @@ def _unique_files(tree: Path, survivors: Sequence[Path]) -> list[str]:
     unique = []
     for name in _files(tree, skip=[*whole, moves.LIST]):
         path = f"{tree}/{name}"
-        details = os.lstat(path)
         twins = twins_of(name)
-        if any(os.path.samestat(details, theirs) for theirs in twins.values()):
+        if _is_linked(path, twins):
             continue
         if not proof.covers(name) and not any(_same_content(path, twin) for twin in twins):
             unique.append(name)
     return [*whole, *unique]
 
 
-def _twin_finder(survivors: Sequence[Path]) -> Callable[[str], dict[str, os.stat_result]]:
-    """Make a function that finds a name in the surviving trees. A file behind a link may not survive."""
+def _twin_finder(survivors: Sequence[Path]) -> Callable[[str], list[str]]:
+    """Make a function that says where the surviving trees would have a name. A link may not survive."""
     roots = [os.path.realpath(survivor) for survivor in survivors]
 
     @functools.cache
     def real_folders(folder: str) -> list[str]:
-        places = [os.path.normpath(os.path.join(root, folder)) for root in roots]
-        return [place for place in places if os.path.isdir(place) and os.path.realpath(place) == place]
+        if not folder:
+            return roots
+        parent, _, name = folder.rpartition("/")
+        return [f"{place}/{name}" for place in real_folders(parent) if is_real_folder(f"{place}/{name}")]
 
-    def twins_of(name: str) -> dict[str, os.stat_result]:
+    def twins_of(name: str) -> list[str]:
         folder, _, file = name.rpartition("/")
-        twins = {}
-        for place in real_folders(folder):
-            try:
-                twins[f"{place}/{file}"] = os.lstat(f"{place}/{file}")
-            except OSError:
-                continue
-        return twins
+        return [f"{place}/{file}" for place in real_folders(folder)]
 
     return twins_of
+
+
+def _is_linked(path: str, twins: Sequence[str]) -> bool:
+    details = os.lstat(path)
+    for twin in twins:
+        try:
+            if os.path.samestat(details, os.lstat(twin)):
+                return True
+        except OSError:
+            continue
+    return False
 
 
 def _same_content(one: str, other: str) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,13 +24,14 @@ from torchfix.operations.change.outcome import Attempt
 from torchfix.operations.change.user_check import run_checks
 from torchfix.operations.doctor import for_request
 from torchfix.resolution.goal import Goal
+from torchfix.rules.requirements import foundation
 from torchfix.system.delete import delete_scratch
 from torchfix.system.files import replace_file
-from torchfix.system.shell import clean_shell
+from torchfix.system.shell import clean_shell, shell_variables
 from torchfix.system.threads import Task
 from torchfix.transaction import relocate, swap
 from torchfix.transaction.carry import carry
-from torchfix.transaction.clone import Snapshot, clone, copied_size, give_to_owner, snapshot
+from torchfix.transaction.clone import Original, give_to_owner
 from torchfix.transaction.disk_space import require_disk_space
 from torchfix.transaction.exchange import flush
 from torchfix.verification.verify import Verdict, inspect, recheck, verify
@@ -41,11 +42,11 @@ def attempt_plan(job: Job, plan: Plan, goal: Goal) -> Attempt:
     workspace = job.workspace
     backend = job.backends.for_route(plan.route)
     plan = backend.prepare(plan)
-    before = snapshot(workspace.live) if job.base else None
+    original = _list_original(job, plan)
     cached = _cached_packages(job, plan, goal)
-    require_disk_space(plan, workspace, cached, _clone_size(job, before), job.backends.cache)
+    require_disk_space(plan, workspace, cached, original.copied_size if original else 0, job.backends.cache)
 
-    generated = backend.apply(plan, _new_stage(job, goal))
+    generated = backend.apply(plan, _new_stage(job, goal, original))
     if job.replaced:
         carry(job.carried, job.replaced.layout, _layout_of(workspace.stage))
     layout = _isolated_stage(job)
@@ -54,6 +55,7 @@ def attempt_plan(job: Job, plan: Plan, goal: Goal) -> Attempt:
     if failures := verdict.errors or _run_checks_in_stage(job, layout):
         return Attempt(plan, tuple(failures))
 
+    job.reporter.phase("Swapping it in")
     remember(job, plan, goal.request, verdict.environment)
     relocate.settle(layout, workspace.live, generated)
     if job.base:
@@ -61,7 +63,7 @@ def attempt_plan(job: Job, plan: Plan, goal: Goal) -> Attempt:
     flushing.result()
     flush(workspace.root)
     require_unused(workspace.live, job.options)
-    _require_unchanged(workspace.live, before)
+    _require_unchanged(original)
     attempt = _swap_in(job, plan, verdict)
     if attempt.verdict:
         backend.register(workspace.live)
@@ -78,22 +80,24 @@ def _cached_packages(job: Job, plan: Plan, goal: Goal) -> frozenset[str]:
     return frozenset(names) - _refetched(goal)
 
 
-def _clone_size(job: Job, before: Snapshot | None) -> int:
-    if job.base is None or before is None:
-        return 0
-    return copied_size(job.base.inventory, before)
+def _list_original(job: Job, plan: Plan) -> Original | None:
+    """A data set is shared with the clone only if no script is going to run in it, since one could write there."""
+    if job.base is None:
+        return None
+    job.reporter.phase("Cloning the environment")
+    runs_scripts = job.options.checks or any(package.is_source or package.is_conda for package in plan.incoming)
+    return Original.read(job.base.inventory, may_share_data=not runs_scripts)
 
 
-def _new_stage(job: Job, goal: Goal) -> StageContext:
+def _new_stage(job: Job, goal: Goal, original: Original | None) -> StageContext:
     """An empty stage for a new environment, and a clone for a change."""
     workspace = job.workspace
     delete_scratch(workspace.stage)
     delete_scratch(workspace.scratch)
     workspace.scratch.mkdir()
     inventory = None
-    if job.base:
-        job.reporter.phase("Cloning the environment")
-        clone(job.base.inventory, workspace.stage)
+    if original:
+        original.clone(workspace.stage)
         for moved in of_kind(goal.constraints, Relocate):
             relocate.repoint(_layout_of(workspace.stage), Path(moved.old_prefix), workspace.live)
         inventory = read_inventory(_isolated_stage(job))
@@ -170,16 +174,15 @@ def _run_checks_in_stage(job: Job, layout: Layout) -> list[Finding]:
     return run_checks(job, layout)
 
 
-def _require_unchanged(live: Path, before: Snapshot | None) -> None:
-    if before is not None and snapshot(live) != before:
-        message = f"{live} was changed while its replacement was being built"
+def _require_unchanged(original: Original | None) -> None:
+    if original and original.has_changed():
+        message = f"{original.prefix} was changed while its replacement was being built"
         raise TryAgainError("changed-meanwhile", message, "Try again. The downloads are kept.")
 
 
 def _swap_in(job: Job, plan: Plan, staged: Verdict) -> Attempt:
     """The stage is checked once more at its real path. A failure there swaps it out again."""
     workspace = job.workspace
-    job.reporter.phase("Swapping it in")
     shell = clean_shell() if staged.is_shadowed else dict(os.environ)
 
     @functools.cache
@@ -188,6 +191,8 @@ def _swap_in(job: Job, plan: Plan, staged: Verdict) -> Attempt:
         return replace(staged, environment=environment, inventory=inventory)
 
     def check_at_real_path() -> list[Finding]:
+        if _leaves_torch_in_place(job, plan, staged) and _finds_own_packages(_layout_of(workspace.live), shell):
+            return []
         return recheck(job.context, live_verdict().environment, job.targets.machines, shell)
 
     commit = swap.commit
@@ -196,3 +201,19 @@ def _swap_in(job: Job, plan: Plan, staged: Verdict) -> Attempt:
     if failures := commit(workspace, check_at_real_path, job.reporter, keep_undo=job.options.keep_undo):
         return Attempt(plan, tuple(failures))
     return Attempt(plan, staged.findings, live_verdict())
+
+
+def _leaves_torch_in_place(job: Job, plan: Plan, staged: Verdict) -> bool:
+    """Whether all that torch loads was at the real path before. Then the move can break only how Python starts.
+
+    Conda's packages, packages that were built here and the shell's search paths can all name the environment's path.
+    """
+    if job.base is None or job.base.errors or plan.tools or shell_variables():
+        return False
+    of_torch = foundation(staged.environment, plan.platform)
+    is_plain = all(change.is_wheel and change.name not in of_torch for change in plan.changes or ())
+    return is_plain and not any(package.is_source for package in plan.incoming)
+
+
+def _finds_own_packages(layout: Layout, shell: Mapping[str, str]) -> bool:
+    return layout.site_dirs[0] in map(Path, search_path(layout, shell) or ())

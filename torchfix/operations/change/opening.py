@@ -27,7 +27,7 @@ from torchfix.results.values import MachineInfo
 from torchfix.system.files import short_path
 from torchfix.targets import Targets, find_targets
 from torchfix.transaction.workspace import Workspace
-from torchfix.verification.verify import Verdict, inspect, verify
+from torchfix.verification.verify import Verdict, VerifyOptions, inspect, verify
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,32 @@ def open_environment(
         yield Opened(job, request, layout)
 
 
-def examined(job: Job, layout: Layout, request: Request) -> tuple[Job, Verdict]:
-    """Verify the existing environment for a request. Returns the job of changing it, and the verdict."""
+def examined(job: Job, layout: Layout, request: Request, *, will_change: bool = False) -> tuple[Job, Verdict]:
+    """Verify the existing environment for a request. Returns the job of changing it, and the verdict.
+
+    One that is sure to change, and is as torchfix proved it, is only read. The changed copy is then run in full.
+    """
     require_trust(job.reporter, layout.prefix, yes=job.options.yes)
     job.reporter.phase(f"Checking {short_path(layout.prefix)}")
     inventory = read_inventory(layout)
     options = for_request(job.verify_options, request, inventory, job.targets)
+    if will_change:
+        verdict = verify(job.context, inventory, job.targets.machines, _files_only(options))
+        if _is_as_proven(verdict, request):
+            return replace(job, base=verdict), verdict
     verdict = verify(job.context, inventory, job.targets.machines, options)
     return replace(job, base=verdict), verdict
+
+
+def _files_only(options: VerifyOptions) -> VerifyOptions:
+    return replace(options, quick=True, need_device=False)
+
+
+def _is_as_proven(verdict: Verdict, request: Request) -> bool:
+    record = verdict.environment.record
+    if record is None or any(finding.is_error for finding in verdict.findings):
+        return False
+    return record.packages == verdict.environment.package_lines() and {*request.require} <= {*record.request.require}
 
 
 def existing_place(context: Context, options: InstallOptions) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 
 from torchfix.backends.pip.solving.releases import Release
+from torchfix.model.build import Build
 from torchfix.model.finding import RuleOut, of_kind
 from torchfix.model.machine import Machine, Python
 from torchfix.model.plan import Candidate, Rejection
@@ -15,8 +16,10 @@ from torchfix.model.variant import Variant, version_tuple
 from torchfix.resolution.fits import ranking_contexts
 from torchfix.resolution.goal import Choice, Goal
 from torchfix.resolution.locker import Locker
+from torchfix.resolution.ranking.context import RankingContext
 from torchfix.resolution.ranking.rank import Ranking, is_ruled_out, rank
 from torchfix.resolution.stack.narrowing import Narrower
+from torchfix.rules.companions import accepts_version
 from torchfix.rules.drivers import floor_of
 
 _CLOSEST_FIRST = ("ruled-out", "constrained", "companion-mismatch", "numpy-abi", "driver-too-old")
@@ -97,13 +100,22 @@ def torch_obstacle(narrower: Narrower, goal: Goal, chosen: Candidate, needs: Seq
         ranking = rank(context)
         if ranking.candidates:
             return replace(_passed_over(goal, chosen, ranking), is_firm=False)
-        rejections += ranking.rejections
+        rejections += [each for each in ranking.rejections if _has_companions(each.build, needs, context)]
     if not rejections:
         evidence = (
             f"The sources have no {join_words(needs)} for {_variant_asked(goal) or narrower.locker.machine.platform}."
         )
-        return Obstacle("the available builds of torch", (evidence,), _more_builds(narrower))
+        return Obstacle("the range of torch builds on offer", (evidence,), _more_builds(narrower))
     return _rejected(narrower, min(rejections, key=_distance))
+
+
+def _has_companions(torch: Build, needs: Sequence[Requirement], context: RankingContext) -> bool:
+    """A torch for which the needed torchvision or torchaudio was never released says nothing about the cause."""
+    for name in {need.name for need in needs} - {"torch"}:
+        builds = (build for build in context.builds if build.name == name and pins.allows(pins.on(name, needs), build))
+        if not any(accepts_version(build, torch, context.recipes) for build in builds):
+            return False
+    return True
 
 
 def _variant_asked(goal: Goal) -> str | None:
@@ -145,7 +157,7 @@ def _rejected(narrower: Narrower, rejection: Rejection) -> Obstacle:
             return Obstacle("the operating system", evidence, "Use a newer system, or a container.", rejection.code)
         case "python-unsupported":
             return Obstacle("the Python version", evidence, "Ask for another Python with --python.")
-    return Obstacle("the available builds of torch", evidence, _more_builds(narrower))
+    return Obstacle("the range of torch builds on offer", evidence, _more_builds(narrower))
 
 
 def newer_driver(locker: Locker, variant: Variant | None) -> str:
