@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from integration.support.mirror import conda_forge_mirror
 from integration.support.tools import remove, shorten
 from integration.support.wine import Wine, windows_path
 
@@ -54,6 +55,7 @@ def test_install_add_doctor_repair_undo_and_run(wine, work, torchfix):
     check = 'python -c "import torch; assert torch.ones(2).sum() == 2" && pip --version'
     installed = torchfix("install", *TORCH, "-p", "my env", "--check", check)
     assert_scripts_work(wine, env)
+    assert not re.search(r"\b0 kB", installed.stderr)
     activated = wine.cmd(f'call {printed("Activate", installed)}\r\npython -c "import sys; print(sys.prefix)"', work)
     assert activated.stdout.strip() == windows_path(env)
 
@@ -78,6 +80,15 @@ def test_install_add_doctor_repair_undo_and_run(wine, work, torchfix):
     job = "import sys, torch; print(torch.ones(3).sum().item()); sys.exit(7)"
     assert torchfix("run", "-p", "my env", "--", "python", "-c", job, status=7).stdout.strip() == "3.0"
     assert not (work / ".torchfix/my env/kept").exists()
+
+
+def test_a_timeout_keeps_the_output(wine, work):
+    slow = "print('started', flush=True); import time; time.sleep(600)"
+    code = (
+        f"import sys; from torchfix.system.process import run; print(run([sys.executable, '-c', {slow!r}], timeout=10))"
+    )
+    answer = wine.run(wine.python, "-c", code, cwd=work).stdout
+    assert "stdout='started" in answer and "timed_out=True" in answer
 
 
 def test_pips_launchers_a_missing_dll_and_a_move(wine, work, torchfix):
@@ -115,7 +126,12 @@ def test_the_embedded_python_of_a_portable_application(wine, work, torchfix):
 
 def test_the_conda_route(wine, work, torchfix):
     env = work / "conda env"
-    installed = torchfix("install", "torch", "--cpu", "--route", "conda", "-p", env, "--json")
+    with conda_forge_mirror() as alias:
+        request = (*TORCH, "--route", "conda", "--python", "3.11", "-p", env, "--json")
+        installed = torchfix("install", *request, status=None, CONDA_CHANNEL_ALIAS=alias)
+    if "No channel has the conda engine" in installed.stdout:
+        pytest.skip("this mirror of conda-forge has no libmambapy 2.6 for Windows")
+    assert installed.status == 0, installed.summary
     assert (installed.data["environment"]["kind"], installed.data["verified"]) == ("conda", "import")
     job = "import torch; print(torch.ones(3).sum().item())"
     assert torchfix("run", "-p", env, "--", "python", "-c", job).stdout.strip() == "3.0"

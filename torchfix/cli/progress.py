@@ -50,7 +50,7 @@ class PlainReporter(Reporter):
         self.screen.line(f"{text}...", dim=True)
 
     def progress(self, done: int, total: int | None) -> None:
-        if not self.quiet and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if done and not self.quiet and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.screen.line(_amount(done, total), indent=2, dim=True)
 

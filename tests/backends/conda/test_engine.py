@@ -85,6 +85,19 @@ def test_packages_link_from_a_cache_at_any_path(start, channel, tmp_path, cache)
     assert (tmp_path / "second/share/tiny.txt").read_text() == "1.0"
 
 
+def test_for_windows_the_path_of_the_cache_is_not_nested_in_itself(start, channel, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_PATHS_ARE_LIMITED", True)
+    channel.add("tiny", "1.0")
+    engine = start()
+    install_tiny(engine, tmp_path / "first")
+    (unpacked,) = engine.cache.root.rglob("share/tiny.txt")
+    assert str(unpacked).count(tmp_path.name) == 1
+
+    unpacked.write_text("bad")
+    install_tiny(engine, tmp_path / "second", refetch=["tiny"])
+    assert (tmp_path / "second/share/tiny.txt").read_text() == "1.0"
+
+
 def test_a_cached_file_that_was_cut_short_is_fetched_again_and_the_users_copy_is_safe(start, channel, tmp_path):
     archive = channel.add("tiny", "1.0")
     content = archive.read_bytes()

@@ -96,6 +96,13 @@ def test_a_refusal_names_the_driver_and_not_the_resolvers_dead_end(shop, engine,
     assert "torch==2.14.0" in error.message
 
 
+def test_the_driver_is_named_when_it_rules_out_a_companion(shop):
+    shop.add_companion("torchaudio", "2.10.0", "cu128", "torch==2.10.0")
+    shop.add_companion("torchaudio", "2.11.1", "cu130", "torch>=2.11")
+    shop.add("speech", "1.0", "torchaudio>=2.11")
+    assert shop.refusal("speech", driver="550").code == "driver-too-old"
+
+
 def test_a_newest_release_that_cannot_be_resolved_is_not_blamed_on_torch(shop, engine):
     shop.add("engine", "3.0", "torch==2.16.0", "absent")
     warning = shop.plan("engine").held_back("engine")

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from torchfix.system.http import Http
 
 _OLDEST_LIBMAMBAPY = (2, 6)
+_ENGINE = "the conda engine"
 _HOME_CHANNEL = "conda-forge"
 
 
@@ -42,6 +43,8 @@ class NotInChannelsError(TorchfixError):
 
     def __init__(self, what: str) -> None:
         hint = "Give --python another version, or the path of a Python."
+        if what == _ENGINE:
+            hint = "It is libmambapy 2.6 or later, from conda-forge. Add it to your mirror, or use --route pip."
         super().__init__("python-unsupported", f"No channel has {what} for this machine", hint)
 
 
@@ -71,7 +74,7 @@ class Runtimes:
             return Path(sys.executable)
         folder = self.cache.part("conda") / "runtime-v1"
         is_new = not folder.is_dir()
-        self._make(folder, self.recipes.lists["conda_runtime"], "the conda engine")
+        self._make(folder, self.recipes.lists["conda_runtime"], _ENGINE)
         interpreter = interpreter_in(folder, "conda")
         if is_new:
             # The worker writes no bytecode, and without this it would compile its imports at every start.

@@ -9,8 +9,9 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import urlsplit
 
 import filelock
@@ -21,10 +22,11 @@ from torchfix.lockfiles.conda_records import PackageRecord, redact_conda
 from torchfix.model.errors import HashMismatchError, UnreachableError
 from torchfix.system.cache import Cache
 from torchfix.system.delete import delete_scratch
-from torchfix.system.files import local_path, sha256_of
+from torchfix.system.files import link_or_copy, local_path, sha256_of
 from torchfix.system.threads import map_concurrently
 
 _DOWNLOADS_AT_ONCE = 6
+_PATHS_ARE_LIMITED = sys.platform == "win32"
 
 
 def archive_path(record: PackageRecord, cache: Cache) -> Path:
@@ -36,20 +38,35 @@ def archive_path(record: PackageRecord, cache: Cache) -> Path:
 def local_record(record: PackageRecord, cache: Cache) -> PackageRecord:
     """Return the record to give libmamba, which points at the fetched file."""
     archive = archive_path(record, cache)
-    local = {**record, "url": _libmamba_url(archive), "channel": _libmamba_url(archive.parent.parent)}
+    address = _address(archive)
+    local = {**record, "url": _libmamba_url(address), "channel": _libmamba_url(address.parent.parent)}
     if record.get("sha256"):
         local["md5"] = ""  # Given an md5, libmamba would not check the sha256.
     return local
 
 
-def _libmamba_url(path: Path) -> str:
+def _address(archive: Path) -> PurePath:
+    """libmamba unpacks below its cache followed by the file's whole path, which on Windows passes 260 characters.
+
+    So there it is given a short path that does not exist, and finds the file in its cache, where `fetch` has put it.
+    """
+    if _PATHS_ARE_LIMITED:
+        return PurePosixPath("/", archive.parts[-3][:12], *archive.parts[-2:])
+    return archive
+
+
+def _libmamba_url(path: PurePath) -> str:
     """libmamba takes `/t/NAME` in any URL for a token, and drops it. So a folder named `t` has to be escaped."""
     return re.sub(r"/t(?=/)", "/%74", path.as_uri())
 
 
 def _libmamba_folder(archive: Path, cache: Cache) -> Path:
     """Where libmamba keeps its copy of this file, and the files that it unpacks from it."""
-    return packages_dir(cache) / "file" / urlsplit(_libmamba_url(archive.parent)).path.lstrip("/").replace(":", "_")
+    return (
+        packages_dir(cache)
+        / "file"
+        / urlsplit(_libmamba_url(_address(archive).parent)).path.lstrip("/").replace(":", "_")
+    )
 
 
 @contextlib.contextmanager
@@ -75,7 +92,8 @@ def forget(records: Sequence[PackageRecord], engine: Engine) -> None:
         for record in records:
             archive = archive_path(record, engine.cache)
             # How libmamba spells the path's folders depends on its version, but their number and the hash do not.
-            for folder in packages_dir(engine.cache).glob(f"file/{'*/' * (len(archive.parts) - 4)}{archive.parts[-3]}"):
+            parts = _address(archive).parts
+            for folder in packages_dir(engine.cache).glob(f"file/{'*/' * (len(parts) - 4)}{parts[-3]}"):
                 delete_scratch(folder)
             if not _has_hash(archive, record):
                 delete_scratch(archive)
@@ -102,10 +120,10 @@ def fetch(records: Sequence[PackageRecord], engine: Engine) -> None:
     for record in records:
         archive = archive_path(record, engine.cache)
         folder = _libmamba_folder(archive, engine.cache)
-        # This link only saves libmamba a copy. If it is absent, libmamba makes one.
+        # Except on Windows, this only saves libmamba a copy.
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            os.link(archive, folder / archive.name)
+            link_or_copy(archive, folder / archive.name)
 
 
 def fetch_checked(records: Sequence[PackageRecord], runtimes: Runtimes) -> list[Path]:
