@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from torchfix.machine.host import bare_host
 from torchfix.machine.names import arch_of, parse_gpu
@@ -15,7 +14,7 @@ from torchfix.model.recipes import Recipes
 from torchfix.model.text import join_words
 from torchfix.model.variant import version_tuple
 from torchfix.rules.drivers import branch_for
-from torchfix.system.codec import ShapeError, decode, encode
+from torchfix.system.codec import ShapeError, decode
 from torchfix.system.files import read_text
 
 SCHEMA = 1
@@ -179,13 +178,6 @@ def _check_one_vendor(machines: list[Machine], spec: TargetSpec) -> None:
     if spec.gpus and len({gpu.backend for gpu in described}) > 1:
         message = f"No single PyTorch build runs on {join_words(gpu.name for gpu in gpus_of(machines))}"
         raise BadInputError("bad-usage", message, "Create one environment for each vendor's GPUs.")
-
-
-def machine_data(machine: Machine) -> dict[str, Any]:
-    """Return a machine as it is written in a machine file."""
-    data: dict[str, Any] = encode(replace(machine, findings=()))
-    del data["findings"]
-    return data
 
 
 def machines_in(data: object, recipes: Recipes) -> tuple[Machine, ...]:

@@ -62,11 +62,8 @@ def _libmamba_url(path: PurePath) -> str:
 
 def _libmamba_folder(archive: Path, cache: Cache) -> Path:
     """Where libmamba keeps its copy of this file, and the files that it unpacks from it."""
-    return (
-        packages_dir(cache)
-        / "file"
-        / urlsplit(_libmamba_url(_address(archive).parent)).path.lstrip("/").replace(":", "_")
-    )
+    url = _libmamba_url(_address(archive).parent)
+    return packages_dir(cache) / "file" / urlsplit(url).path.lstrip("/").replace(":", "_")
 
 
 @contextlib.contextmanager

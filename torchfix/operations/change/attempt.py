@@ -1,8 +1,6 @@
 """One attempt: build a plan beside the live environment, prove it, and swap it in."""
 
-import functools
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,20 +19,20 @@ from torchfix.model.text import join_words
 from torchfix.operations.change.job import Job, require_unused
 from torchfix.operations.change.lock import remember
 from torchfix.operations.change.outcome import Attempt
+from torchfix.operations.change.swap_in import swap_in
 from torchfix.operations.change.user_check import run_checks
 from torchfix.operations.doctor import for_request
 from torchfix.resolution.goal import Goal
-from torchfix.rules.requirements import foundation
 from torchfix.system.delete import delete_scratch
 from torchfix.system.files import replace_file
-from torchfix.system.shell import clean_shell, shell_variables
+from torchfix.system.shell import clean_shell
 from torchfix.system.threads import Task
-from torchfix.transaction import relocate, swap
+from torchfix.transaction import relocate
 from torchfix.transaction.carry import carry
 from torchfix.transaction.clone import Original, give_to_owner
 from torchfix.transaction.disk_space import require_disk_space
 from torchfix.transaction.exchange import flush
-from torchfix.verification.verify import Verdict, inspect, recheck, verify
+from torchfix.verification.verify import Verdict, verify
 
 
 def attempt_plan(job: Job, plan: Plan, goal: Goal) -> Attempt:
@@ -64,7 +62,7 @@ def attempt_plan(job: Job, plan: Plan, goal: Goal) -> Attempt:
     flush(workspace.root)
     require_unused(workspace.live, job.options)
     _require_unchanged(original)
-    attempt = _swap_in(job, plan, verdict)
+    attempt = swap_in(job, plan, verdict)
     if attempt.verdict:
         backend.register(workspace.live)
     return attempt
@@ -178,42 +176,3 @@ def _require_unchanged(original: Original | None) -> None:
     if original and original.has_changed():
         message = f"{original.prefix} was changed while its replacement was being built"
         raise TryAgainError("changed-meanwhile", message, "Try again. The downloads are kept.")
-
-
-def _swap_in(job: Job, plan: Plan, staged: Verdict) -> Attempt:
-    """The stage is checked once more at its real path. A failure there swaps it out again."""
-    workspace = job.workspace
-    shell = clean_shell() if staged.is_shadowed else dict(os.environ)
-
-    @functools.cache
-    def live_verdict() -> Verdict:
-        inventory, environment = inspect(job.context, _layout_of(workspace.live))
-        return replace(staged, environment=environment, inventory=inventory)
-
-    def check_at_real_path() -> list[Finding]:
-        if _leaves_torch_in_place(job, plan, staged) and _finds_own_packages(_layout_of(workspace.live), shell):
-            return []
-        return recheck(job.context, live_verdict().environment, job.targets.machines, shell)
-
-    commit = swap.commit
-    if job.options.in_place and workspace.live.exists():
-        commit = swap.commit_in_place
-    if failures := commit(workspace, check_at_real_path, job.reporter, keep_undo=job.options.keep_undo):
-        return Attempt(plan, tuple(failures))
-    return Attempt(plan, staged.findings, live_verdict())
-
-
-def _leaves_torch_in_place(job: Job, plan: Plan, staged: Verdict) -> bool:
-    """Whether all that torch loads was at the real path before. Then the move can break only how Python starts.
-
-    Conda's packages, packages that were built here and the shell's search paths can all name the environment's path.
-    """
-    if job.base is None or job.base.errors or plan.tools or shell_variables():
-        return False
-    of_torch = foundation(staged.environment, plan.platform)
-    is_plain = all(change.is_wheel and change.name not in of_torch for change in plan.changes or ())
-    return is_plain and not any(package.is_source for package in plan.incoming)
-
-
-def _finds_own_packages(layout: Layout, shell: Mapping[str, str]) -> bool:
-    return layout.site_dirs[0] in map(Path, search_path(layout, shell) or ())
