@@ -16,8 +16,8 @@ from xml.sax.saxutils import escape
 import pexpect
 import pyte
 
-COMMAND = "torchfix install --gpu V100 --driver 530.30"
-QUESTIONS = ("Where should", "What else", "Which plan", "Install into")
+COMMAND = "torchfix install transformers torchcodec --gpu rtx4090 --driver 550"
+QUESTIONS = ("Where should", "Which plan", "Install into")
 COLUMNS, CELL, LINE, MARGIN = 104, 7.8, 18, 16
 COLOURS = {
     "default": "d4d4d4",
@@ -40,11 +40,11 @@ def record() -> pyte.Screen:
     with tempfile.TemporaryDirectory() as folder:
         (project := Path(folder, "project")).mkdir()
         terminal = pexpect.spawn(COMMAND, cwd=project, env=variables, encoding="utf-8", dimensions=(60, COLUMNS))
-        for question in (*QUESTIONS, None):
-            terminal.expect(question or pexpect.EOF, timeout=1800)
-            stream.feed(f"{terminal.before}{question or ''}")
-            if question:
-                terminal.send("\r")
+        unasked = list(QUESTIONS)
+        while number := terminal.expect([pexpect.EOF, *unasked], timeout=1800):
+            stream.feed(f"{terminal.before}{unasked.pop(number - 1)}")
+            terminal.send("\r")
+        stream.feed(f"{terminal.before}")
         if terminal.wait():
             sys.exit("\n".join(screen.display).rstrip())
     return screen

@@ -6,6 +6,7 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torchfix.cli import next_steps
@@ -64,11 +65,19 @@ def run_command(call: Callable[..., R], given: Mapping[str, Any], show: Callable
             _print_json(result.to_json())
         else:
             _show_unattended_command(result, reporter)
-            show(Screen(sys.stdout), result)
+            show(Screen(sys.stdout), _without_repeats(result, reporter))
         sys.stdout.flush()
     except OSError as error:
         return _status_without_output(result, error)
     return result.exit_status
+
+
+def _without_repeats(result: R, reporter: PlainReporter) -> R:
+    """A warning that the user has just read and agreed to is still on their screen."""
+    if not (reporter.interactive and sys.stdout.isatty() and result.findings):
+        return result
+    new = (each for each in result.findings if each.severity == "error" or each.summary not in reporter.shown)
+    return replace(result, findings=tuple(new))
 
 
 def _fail(error: TorchfixError, result: Result | None, reporter: PlainReporter, *, as_json: bool) -> int:
