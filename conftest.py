@@ -76,8 +76,11 @@ def _flags_for(item):
     return ["long"]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.xdist_group("cuda"))
         flags = _flags_for(item)
         if flags and not any(config.getoption(flag) for flag in flags):
             item.add_marker(pytest.mark.skip(reason=f"needs --{flags[0]}"))

@@ -10,7 +10,7 @@ import filelock
 import pytest
 
 from integration.support.real_torch import RealTorch
-from integration.support.tools import sh
+from integration.support.tools import remove, sh
 from tests.support.cli import Torchfix
 from tests.support.index import Index
 from torchfix.system.folders import script_path
@@ -55,11 +55,23 @@ def micromamba(shared):
 
 
 @pytest.fixture
-def torchfix(tmp_path, shared):
+def caches(request, shared, monkeypatch):
+    """The CUDA tests would cache 70 GB. They run in turn, with caches of their own that go when the disk gets full."""
+    if not request.node.get_closest_marker("cuda"):
+        return shared
+    folder = shared / "cuda"
+    if shutil.disk_usage(shared).free < 30e9:
+        remove(folder)
+    monkeypatch.setenv("UV_CACHE_DIR", str(folder / "users-uv-cache"))
+    return folder
+
+
+@pytest.fixture
+def torchfix(tmp_path, shared, caches):
     (tmp_path / "work").mkdir()
     (tmp_path / "home").mkdir()
     variables = {
-        "TORCHFIX_CACHE_DIR": shared / "cache",
+        "TORCHFIX_CACHE_DIR": caches / "cache",
         "TORCHFIX_DATA_DIR": shared / "data",
         "HOME": tmp_path / "home",
     }

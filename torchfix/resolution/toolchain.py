@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torchfix.model.build import Build
-from torchfix.model.errors import HostError, StepFailedError, TryAgainError
+from torchfix.model.errors import HostError, NoSpaceError, StepFailedError, TryAgainError
 from torchfix.model.finding import Add, Finding, NeedTool, RuleOut, of_kind
 from torchfix.model.machine import Machine, Toolchain, gpus_of
 from torchfix.model.plan import Candidate, LockedPackage, Plan, Tool, ToolName
@@ -179,6 +179,8 @@ def _with_decoder(needs: _Needs) -> Plan:
     request = needs.locker.request_for(needs.goal.with_constraints([Add(decoder)]), plan.candidate)
     try:
         wider = needs.locker.backends.for_route(plan.route).lock(request)
+    except NoSpaceError:
+        raise
     except (StepFailedError, TryAgainError) as error:
         return _without(needs, f"{user} cannot read files without {decoder}", (f"{error.message}.",))
     if not wider.complete:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torchfix.backends.conda.runtimes import NotInChannelsError, Runtimes
 from torchfix.lockfiles.conda_records import SUBDIRS, PackageRecord, locked
-from torchfix.model.errors import TryAgainError
+from torchfix.model.errors import NoSpaceError, TryAgainError
 from torchfix.model.machine import Machine, Python
 from torchfix.model.plan import TOOL_TITLES, Tool, ToolName
 from torchfix.model.variant import version_tuple
@@ -100,6 +100,8 @@ class ToolSolver:
         self.runtimes.reporter.phase(f"Looking for {title}")
         try:
             records = self.runtimes.solve(choices, machine, f"a suitable {title}", cache.part(CACHE_PART))
+        except NoSpaceError:
+            raise
         except (TryAgainError, NotInChannelsError) as error:
             return f"{error.message}."
         if unhashed := [record["fn"] for record in records if not (record.get("sha256") and record.get("size"))]:
