@@ -1,4 +1,4 @@
-"""Popular stacks, planned on the real default index. Five are installed, and readelf checks what each binary needs."""
+"""Popular stacks, planned on the real default index. Six are installed, and readelf checks what each binary needs."""
 
 import re
 import shutil
@@ -18,6 +18,8 @@ CUDA_LIBRARY = re.compile(
     r"lib(cudart|cublas(Lt)?|cudnn\w*|cufft|cufile|cupti|curand|cusolver|cusparse(Lt)?|cutensor\w*|nccl|npp\w+"
     r"|nvJitLink|nvjpeg|nvrtc|nvshmem_host|nvToolsExt)\.so[.\d]*"
 )
+# CuPy imports this only for those who have installed cuTENSOR themselves.
+OPTIONAL_MODULES = ("cupy_backends/cuda/libs/_cutensor.",)
 
 
 def held_back(run):
@@ -78,11 +80,12 @@ def cuda_needs(prefix):
     [
         (RTX_4090, "torchaudio torchcodec", ()),
         (RTX_4090, "onnxruntime-gpu", ()),
+        (RTX_4090, "xformers torchao", ()),
         (H100, "faster-whisper", ("libcublas.so.12",)),
         (H100, "cupy-cuda12x", ("libnvrtc.so.12",)),
         (H100, "vllm", ()),
     ],
-    ids=["torchcodec", "onnxruntime", "whisper", "cupy", "vllm"],
+    ids=["torchcodec", "onnxruntime", "xformers", "whisper", "cupy", "vllm"],
 )
 def test_every_cuda_library_that_an_installed_binary_needs_is_there(torchfix, env, machine, request_, opened):
     if not shutil.which("readelf"):
@@ -94,7 +97,8 @@ def test_every_cuda_library_that_an_installed_binary_needs_is_there(torchfix, en
         needs = cuda_needs(env)
         print(f"{run.chosen}: {len(set().union(*needs.values()))} binaries need {len(needs)} CUDA libraries")
         assert any(library.startswith("libcudart") for library in needs)
-        assert {library: users for library, users in needs.items() if library not in present} == {}
+        lacking = {user for library, users in needs.items() if library not in present for user in users}
+        assert [user for user in lacking if not user.startswith(OPTIONAL_MODULES)] == []
         assert present.issuperset(opened)
     finally:
         shutil.rmtree(env, ignore_errors=True)

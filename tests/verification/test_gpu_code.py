@@ -100,6 +100,13 @@ def test_a_missing_library_is_reported_once_with_the_pin(check, extension, torch
     ]
 
 
+@pytest.mark.parametrize(("name", "is_judged"), [("torch29-cpu", False), ("torch_2_1", False), ("torch214", True)])
+def test_a_file_that_is_named_for_another_torch_is_not_judged(check, torch_libraries, tmp_path, name, is_judged):
+    library = gpu_library(tmp_path / "addon/addon.so", ["libtorch_cuda.so", "libabsent.so"])
+    addon = wheel("addon", "1", {"addon/__init__.py": "", f"addon/libaddon_{name}.so": library}, tag=MANYLINUX)
+    assert bool(check(A100, torch_libraries, addon, requested=("addon",))) == is_judged
+
+
 def test_code_that_is_never_loaded_does_not_fail_a_cpu_request(check, extension):
     torchao = extension("torchao", "0.18", ["libtorch_cuda.so", "libcudart.so.99"])
     assert check(A100, torchao, variant="cpu", requested=("torchao",), cpu_only=True) == []

@@ -19,6 +19,7 @@ from torchfix.model.evidence import Library, LinkProblem, Links, ProblemKind
 from torchfix.model.recipes import Recipes
 
 _SHARED = re.compile(r"\.so(\.\d+)*$")
+_NAMES_A_TORCH = re.compile(r"torch[-_]?([12])[._]?(\d\d?)(?!\d)")
 _PYTHON_API = (b"Py", b"_Py")
 _IN_PROJECT = ("*.so", "*/*.so", "src/*/*.so")
 _SYMBOLS_SHOWN = 3
@@ -86,9 +87,19 @@ class LinkChecker:
         family = [f"-packages/{name}/" for name in (*self.recipes.family, "functorch")]
         found = []
         for name, path in (*self._installed_libraries(), *self._project_libraries()):
-            if not any(folder in path for folder in family) and self._is_linked_to_torch(path):
+            if any(folder in path for folder in family) or self._is_for_another_torch(path):
+                continue
+            if self._is_linked_to_torch(path):
                 found.append((name, path))
         return found
+
+    def _is_for_another_torch(self, path: str) -> bool:
+        """Some packages ship a file for each release of torch, and load only the one that is named for this one."""
+        named = _NAMES_A_TORCH.search(path.rpartition("-packages/")[2].partition("/")[2])
+        if named is None:
+            return False
+        installed = (dist.version for dist in self.inventory.dists if dist.name == "torch")
+        return not any(version.startswith(f"{named[1]}.{named[2]}.") for version in installed)
 
     def _installed_libraries(self) -> Iterator[tuple[str, str]]:
         dist_names = {package.name: package.provides[0] for package in self.inventory.conda if package.provides}
