@@ -1,9 +1,11 @@
 """A plan's packages must work together, by the recipes' limits and by what their binaries need."""
 
 import subprocess
+import sys
 
 import pytest
 
+import torchfix
 from tests.support.driver import compile_library
 from tests.support.wheels import LINUX
 from torchfix.backends.pip.uv import find_uv
@@ -95,6 +97,17 @@ def test_a_limit_from_the_recipes_moves_torch_for_a_requested_package(shop):
     planned = shop.plan("torchcodec")
     assert planned.versions["torch"] == "2.8.0"
     assert "torchcodec 0.7.0 needs torch" in planned.reasons
+
+
+def test_a_dependency_goes_back_before_torch_is_given_up(shop):
+    """The smallest build for the CPU is one that needs NumPy 1, and pyarrow 26 needs NumPy 2."""
+    shop.add_torch("2.0.1", "cpu")
+    for name, version in [("numpy", "1.26.4"), ("numpy", "2.2.0"), ("pyarrow", "25.0.1"), ("pyarrow", "27.0.0")]:
+        shop.add(name, version)
+    shop.add("tables", "1.0", "pyarrow", "numpy")
+    plan = torchfix.plan("tables", cpu=True, python=sys.executable, index_url=shop.index.simple, attempts=1).plan
+    versions = {package.name: package.version for package in plan.packages}
+    assert (plan.torch, versions["pyarrow"]) == ("2.0.1", "25.0.1")
 
 
 def test_a_limit_that_no_release_meets_names_the_driver(shop):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from torchfix.model.finding import Finding, Pin
-from torchfix.model.specs.pins import parsed
+from torchfix.model.specs.pins import can_hold_together, on, parsed
 from torchfix.resolution.explaining.obstacles import torch_obstacle
 from torchfix.resolution.goal import Choice
 from torchfix.resolution.stack.troubles import Draft, Move, Trouble
@@ -38,11 +38,18 @@ def _moves(draft: Draft, pair: Mismatch) -> Iterator[Move]:
     on_torch = [limit for limit in pair.fixes if limit.name in draft.recipes.family]
     on_others = [limit for limit in pair.fixes if limit not in on_torch]
     for limit in on_others:
-        if not draft.is_requested(limit.name):
+        if not draft.is_requested(limit.name) and _suits_torch(limit, draft):
             yield Move(_pin(pair, limit))
     if not draft.keeps_torch:
         yield from _torch_moves(draft, pair, on_torch, keeps_requested=True)
     yield from _costly_moves(draft, pair, on_torch, on_others)
+
+
+def _suits_torch(limit: Limit, draft: Draft) -> bool:
+    """A limit that contradicts one of torch's own pins, such as numpy<2, would bring in another torch."""
+    wanted = parsed(limit.requirement)
+    pinned = on(wanted.name, map(parsed, draft.plan.candidate.pins))
+    return all(can_hold_together(pin.specifier, wanted.specifier) for pin in pinned)
 
 
 def _costly_moves(draft: Draft, pair: Mismatch, on_torch: list[Limit], on_others: list[Limit]) -> Iterator[Move]:
