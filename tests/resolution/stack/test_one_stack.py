@@ -7,7 +7,7 @@ import pytest
 
 import torchfix
 from tests.support.driver import compile_library
-from tests.support.wheels import LINUX
+from tests.support.wheels import LINUX, torch_wheel
 from torchfix.backends.pip.uv import find_uv
 from torchfix.resolution.stack.gpu_code import first_that
 
@@ -101,11 +101,12 @@ def test_a_limit_from_the_recipes_moves_torch_for_a_requested_package(shop):
 
 def test_a_dependency_goes_back_before_torch_is_given_up(shop):
     """The smallest build for the CPU is one that needs NumPy 1, and pyarrow 26 needs NumPy 2."""
-    shop.add_torch("2.0.1", "cpu")
+    shop.index.add(torch_wheel("2.0.1", "cpu", ""), "cpu")
     for name, version in [("numpy", "1.26.4"), ("numpy", "2.2.0"), ("pyarrow", "25.0.1"), ("pyarrow", "27.0.0")]:
         shop.add(name, version)
     shop.add("tables", "1.0", "pyarrow", "numpy")
-    plan = torchfix.plan("tables", cpu=True, python=sys.executable, index_url=shop.index.simple, attempts=1).plan
+    sources = {"index_url": shop.index.simple, "torch_index": shop.index.whl}
+    plan = torchfix.plan("tables", cpu=True, python=sys.executable, attempts=1, **sources).plan
     versions = {package.name: package.version for package in plan.packages}
     assert (plan.torch, versions["pyarrow"]) == ("2.0.1", "25.0.1")
 
