@@ -21,6 +21,7 @@ def compile_kernel(torch: Any, device: str, trial: Trial) -> None:
 
     compile_function = feature(torch, "compile")
     _require_code_generator(torch, device)
+    _use_own_headers()
     # One kernel needs no pool of compiling processes, each of which would import torch.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     try:
@@ -40,6 +41,19 @@ def compile_kernel(torch: Any, device: str, trial: Trial) -> None:
 
 def _scaled_relu(tensor: Any) -> Any:
     return tensor.relu() * 2 + 1
+
+
+def _use_own_headers() -> None:
+    """Conda writes the live path into Python's build settings, so a stage would compile against another tree."""
+    import os
+    import sys
+    import sysconfig
+
+    if not os.path.isdir(os.path.join(sys.prefix, "conda-meta")):
+        return
+    settings = sysconfig.get_config_vars()
+    live = settings["prefix"]
+    settings.update({name: text.replace(live, sys.prefix) for name, text in settings.items() if isinstance(text, str)})
 
 
 def _require_code_generator(torch: Any, device: str) -> None:
