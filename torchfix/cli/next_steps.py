@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchfix.model import commands
 from torchfix.results.commands import DoctorResult
+from torchfix.rules import commands
 from torchfix.system.files import short_path
 
 

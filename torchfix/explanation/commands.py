@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from torchfix.explanation.pasted import Case
-from torchfix.model.commands import command_line
 from torchfix.model.machine import Machine
 from torchfix.model.plan import Candidate
 from torchfix.model.request import name_of
+from torchfix.rules.commands import command_line
 
 
 def torchfix_install(specs: Sequence[str], case: Case) -> str:

@@ -12,7 +12,6 @@ from torchfix.environment.locate import layout_at, locate
 from torchfix.environment.project import find_project
 from torchfix.environment.record import read_record
 from torchfix.machine.described import TargetSpec
-from torchfix.model.commands import command_line
 from torchfix.model.environment import Environment, Layout
 from torchfix.model.evidence import Level
 from torchfix.model.finding import Finding, ordered
@@ -24,6 +23,7 @@ from torchfix.operations.common.failures import partial_result
 from torchfix.operations.run.shadowing import remember_shadowing
 from torchfix.results.commands import DoctorResult
 from torchfix.results.values import EnvironmentInfo, FindingInfo, MachineInfo
+from torchfix.rules.commands import command_line
 from torchfix.rules.drift import check_drift
 from torchfix.rules.projects import check_project
 from torchfix.system.files import short_path

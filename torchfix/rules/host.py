@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from pathlib import PurePath
 
-from torchfix.model.commands import set_variable
 from torchfix.model.driver_report import DriverReport
 from torchfix.model.finding import Drop, Finding
 from torchfix.model.machine import Gpu
 from torchfix.model.recipes import Recipes
 from torchfix.model.text import join_words
+from torchfix.rules.commands import set_variable
 from torchfix.rules.shell import cured_by
 from torchfix.rules.signatures import match_error_code
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
-from torchfix.model.commands import set_variable
 from torchfix.model.evidence import Shell
 from torchfix.model.finding import Drop, Finding
+from torchfix.rules.commands import set_variable
 
 
 def cured_by(finding: Finding, drops: Iterable[Drop], shell: Shell) -> Finding:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
-from torchfix.model.commands import set_variable
 from torchfix.model.evidence import Evidence, Library, LinkProblem, StepFailure
 from torchfix.model.finding import Drop, Finding
 from torchfix.model.text import join_words, last_lines
+from torchfix.rules.commands import set_variable
 from torchfix.rules.shell import cured_by
 from torchfix.verification.case import Case
 from torchfix.verification.checks.links import describe_library, describe_problem, shell_problems

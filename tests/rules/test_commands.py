@@ -1,6 +1,6 @@
-from torchfix.model.commands import command_line
 from torchfix.model.evidence import Shell
 from torchfix.model.finding import Drop, Finding
+from torchfix.rules.commands import command_line
 from torchfix.rules.shell import cured_by
 
 
