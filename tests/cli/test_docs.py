@@ -1,4 +1,4 @@
-"""Keeps the commands, flags and finding codes in the docs in step with the code."""
+"""Keeps the commands, flags, finding codes and links in the docs in step with the project."""
 
 import re
 from pathlib import Path
@@ -34,3 +34,18 @@ def test_finding_codes(recipes):
     )
     assert codes - documented == set()
     assert [code for code in documented - codes if f'"{code}"' not in source] == []
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append((page.name, file, anchor))
+    assert broken == []
