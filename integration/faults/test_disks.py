@@ -108,7 +108,7 @@ def test_a_lower_layer_of_an_image(trial, mount, tmp_path, record, route, change
     assert trial.state() == "old"
     trial.torchfix(*trial.command, "--no-undo")
     assert trial.state() == "new"
-    # What micromamba wrote has no recorded hash, so it is kept. No package's files stay behind.
-    left = [path for path in trial.env.parent.glob(".torchfix/**/*") if path.is_file()]
+    # What micromamba wrote has no recorded hash, so it is kept, with the workspace's lock. No package's files stay.
+    left = [path for path in trial.env.parent.glob(".torchfix/**/*") if path.is_file() and path.name != "lock"]
     assert [path for path in left if not path.match("kept/*/conda-meta/*")] == []
     record("A lower layer of overlayfs", "new")
