@@ -86,6 +86,22 @@ def test_a_package_whose_local_file_is_gone_is_kept(tiny, tmp_path):
     assert not any("/torch/" in name for name in kept(tiny.folder))
 
 
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+@pytest.mark.parametrize("is_rebuilt", [False, True])
+def test_a_package_whose_wheel_has_left_its_find_links_folder_is_kept(tiny, installer, is_rebuilt):
+    file = tiny.add_package("private", "1.0", {"private/__init__.py": "BUILD = 1\n"})
+    tiny.add_package("other", "1.0")
+    tiny(*INSTALL, "private", "--installer", installer)
+    module = tiny.site / "private/__init__.py"
+    file.unlink()
+    if is_rebuilt:
+        tiny.add_package("private", "1.0", {"private/__init__.py": "BUILD = 2\n"})
+    tiny(*INSTALL, "other", "--installer", installer)
+    tiny("install", "torch==2.5.1", "-p", "env", "--replace", "--no-undo")
+    assert str(module.relative_to(tiny.prefix)) in kept(tiny.folder)
+    assert all("/private" in name for name in kept(tiny.folder))
+
+
 def test_a_tree_with_no_manifest_keeps_its_scaffold_and_not_its_packages(tmp_path, previous):
     make_venv(previous, wheel("dep", "1.0"))
     discard(previous)

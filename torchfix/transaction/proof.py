@@ -23,6 +23,8 @@ from torchfix.system.files import local_path, read_json, replace_file, sha256_of
 
 MANIFEST = f"{FOLDER}/manifest.json"
 FORMAT = 1
+PROVENANCE = "provenance_url.json"
+"""The file in .dist-info that says where a package that was asked for by name came from (PEP 710)."""
 _DERIVED = "derived:"
 _SITES = ("lib*/python*/site-packages", "Lib/site-packages")
 _RECORD_FIELDS = re.compile(r"(\w+=[\w=-]+)?,\d*")
@@ -40,10 +42,28 @@ _SCAFFOLD = (
 )
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a package came from, as the JSON in its .dist-info or its conda record says."""
+
+    data: Any
+
+    @functools.cached_property
+    def is_gone(self) -> bool:
+        """Whether that is a local file or folder that no longer has the package. This may read a large wheel."""
+        match self.data:
+            case {"url": str(url), "archive_info": {"hashes": {"sha256": str(sha256)}}} if path := local_path(url):
+                return not os.access(path, os.R_OK) or not path.is_file() or sha256_of(path) != sha256
+            case {"url": str(url)} if path := local_path(url):
+                return not os.path.exists(path)
+        return False
+
+
 class ListedFile(NamedTuple):
     """What a package says of one of its files."""
 
     name: str
+    origin: Origin
     digests: tuple[str, ...] = ()
     is_generated: bool = False
     """Whether its content is made at install time, so that the package's own hash may not describe it."""
@@ -57,14 +77,12 @@ class Proof:
     tree: Path
     recorded: dict[str, list[ListedFile]] = field(default_factory=dict)
     manifest: dict[str, str] = field(default_factory=dict)
-    irreplaceable: frozenset[str] = frozenset()
-    """The files of packages that came from a local file or folder that is gone."""
 
     def covers(self, name: str) -> bool:
         """Say whether deleting this file would lose nothing of the user's."""
-        if name in self.irreplaceable:
-            return False
         try:
+            if any(file.origin.is_gone for file in self.recorded.get(name, ())):
+                return False
             return self._is_bookkeeping(name) or self._is_bytecode(name) or self._is_unchanged(name)
         except OSError:
             return False
@@ -105,13 +123,9 @@ class Proof:
 def read_proof(tree: Path) -> Proof:
     """Collect the evidence from a tree's RECORD files, conda-meta and manifest."""
     recorded: dict[str, list[ListedFile]] = defaultdict(list)
-    irreplaceable: set[str] = set()
-    for files, source in (*_wheels(tree), *_conda_packages(tree)):
-        for file in files:
-            recorded[file.name].append(file)
-        if _is_gone(source):
-            irreplaceable.update(file.name for file in files)
-    return Proof(tree, dict(recorded), _read_manifest(tree), frozenset(irreplaceable))
+    for file in (*_wheel_files(tree), *_conda_files(tree)):
+        recorded[file.name].append(file)
+    return Proof(tree, dict(recorded), _read_manifest(tree))
 
 
 def write_manifest(stage: Path, live: Path) -> None:
@@ -174,8 +188,7 @@ def _unhashed_files(tree: Path) -> list[str]:
     names = set(_REWRITTEN)
     for pattern in _SCAFFOLD:
         names.update(path.relative_to(tree).as_posix() for path in tree.glob(pattern))
-    for files, _ in (*_wheels(tree), *_conda_packages(tree)):
-        names.update(file.name for file in files if file.is_generated)
+    names.update(file.name for file in (*_wheel_files(tree), *_conda_files(tree)) if file.is_generated)
     return [name for name in names if _needs_hash(tree, name)]
 
 
@@ -197,17 +210,7 @@ def _read_manifest(tree: Path) -> dict[str, str]:
     return {}
 
 
-def _is_gone(source: Any) -> bool:
-    """Whether a package's direct_url.json or conda record names a local source that no longer has that package."""
-    match source:
-        case {"url": str(url), "archive_info": {"hashes": {"sha256": str(sha256)}}} if path := local_path(url):
-            return not os.access(path, os.R_OK) or not path.is_file() or sha256_of(path) != sha256
-        case {"url": str(url)} if path := local_path(url):
-            return not os.path.exists(path)
-    return False
-
-
-def _wheels(tree: Path) -> Iterator[tuple[list[ListedFile], Any]]:
+def _wheel_files(tree: Path) -> Iterator[ListedFile]:
     root = tree.resolve()
     sites: set[Path] = set()
     for pattern in _SITES:
@@ -217,16 +220,16 @@ def _wheels(tree: Path) -> Iterator[tuple[list[ListedFile], Any]]:
             continue
         folder = site.relative_to(root).as_posix()
         for record in site.glob("*.dist-info/RECORD"):
-            files = [_wheel_file(folder, row[0], row[1]) for row in _rows(record) if len(row) == 3]
-            yield files, _direct_url(record.parent)
+            origin = _wheel_origin(record.parent)
+            yield from (_wheel_file(folder, row[0], row[1], origin) for row in _rows(record) if len(row) == 3)
 
 
-def _direct_url(info: Path) -> Any:
+def _wheel_origin(info: Path) -> Origin:
     """Conda's packages often ship the direct_url.json of the machine that built them."""
-    source = read_json(info / "direct_url.json")
-    if source and text_if_any(info / "INSTALLER").strip() != "conda":
-        return source
-    return None
+    data = read_json(info / "direct_url.json") or read_json(info / PROVENANCE)
+    if data and text_if_any(info / "INSTALLER").strip() != "conda":
+        return Origin(data)
+    return Origin(None)
 
 
 def _rows(record: Path) -> list[list[str]]:
@@ -235,23 +238,24 @@ def _rows(record: Path) -> list[list[str]]:
     return [["unreadable"]]
 
 
-def _wheel_file(site: str, path: str, digest: str) -> ListedFile:
+def _wheel_file(site: str, path: str, digest: str, origin: Origin) -> ListedFile:
     name = posixpath.normpath(posixpath.join(site, path.replace("\\", "/")))
     if digest.startswith("sha256="):
-        return ListedFile(name, (digest.rstrip("="),))
-    return ListedFile(name, is_generated=True)
+        return ListedFile(name, origin, (digest.rstrip("="),))
+    return ListedFile(name, origin, is_generated=True)
 
 
-def _conda_packages(tree: Path) -> Iterator[tuple[list[ListedFile], Any]]:
+def _conda_files(tree: Path) -> Iterator[ListedFile]:
     for info in tree.glob("conda-meta/*.json"):
         match record := read_json(info):
             case {"paths_data": {"paths": list(entries)}}:
-                yield [_conda_file(entry) for entry in entries if isinstance(entry, dict)], record
+                origin = Origin(record)
+                yield from (_conda_file(entry, origin) for entry in entries if isinstance(entry, dict))
 
 
-def _conda_file(entry: dict[str, Any]) -> ListedFile:
+def _conda_file(entry: dict[str, Any], origin: Origin) -> ListedFile:
     digests = tuple(f"sha256={entry[key]}" for key in ("sha256", "sha256_in_prefix") if entry.get(key))
     kind = entry.get("path_type", "hardlink")
     as_shipped = kind == "hardlink" and len(set(digests)) == 1 and not entry.get("prefix_placeholder")
     name = str(entry.get("_path")).replace("\\", "/")
-    return ListedFile(name, digests, is_generated=not as_shipped, is_link=kind == "softlink")
+    return ListedFile(name, origin, digests, is_generated=not as_shipped, is_link=kind == "softlink")

@@ -60,7 +60,10 @@ def _files(tree: Path, below: str = "", skip: Sequence[str] = ()) -> Iterator[st
 
 
 def _unique_files(tree: Path, survivors: Sequence[Path]) -> list[str]:
-    """The cheapest test comes first: most files are hard links that a surviving tree shares."""
+    """The cheapest test comes first: most files are hard links that a surviving tree shares.
+
+    The proof comes last, so that a local wheel is read only if its package has left the environment.
+    """
     whole = base_folders(tree)
     twins_of = _twin_finder(survivors)
     proof = read_proof(tree)
@@ -70,7 +73,7 @@ def _unique_files(tree: Path, survivors: Sequence[Path]) -> list[str]:
         twins = twins_of(name)
         if _is_linked(path, twins):
             continue
-        if not proof.covers(name) and not any(_same_content(path, twin) for twin in twins):
+        if not any(_same_content(path, twin) for twin in twins) and not proof.covers(name):
             unique.append(name)
     return [*whole, *unique]
 

@@ -17,6 +17,7 @@ from torchfix.backends.downloads import Downloads, files_of, with_artifacts
 from torchfix.backends.pip.installer import Installation, Installer
 from torchfix.backends.pip.installers import Installers
 from torchfix.backends.protocol import StageContext
+from torchfix.backends.tools.built_wheels import is_built_wheel
 from torchfix.catalog.wheels import stored_path
 from torchfix.environment.inventory import dists_in, recorded_by
 from torchfix.model.build import Artifact
@@ -25,10 +26,12 @@ from torchfix.model.events import Reporter
 from torchfix.model.machine import Python
 from torchfix.model.plan import LockedPackage
 from torchfix.model.text import redact
+from torchfix.system.cache import Cache
 from torchfix.system.delete import delete_scratch
 from torchfix.system.files import local_path, replace_file
 from torchfix.system.process import bytes_written
 from torchfix.transaction.links import merge_tree
+from torchfix.transaction.proof import PROVENANCE
 
 
 class WheelInstaller:
@@ -118,6 +121,7 @@ class WheelInstaller:
         for package in packages:
             if dist := installed.get(package.name):
                 _record_origin(dist, package.artifact)
+                _record_local_file(dist, package.artifact, self.cache)
                 files[package] = _files_of(dist)
         bytecode.provide(files, site, interpreter, python, self.cache)
 
@@ -157,8 +161,18 @@ def _record_origin(dist: Dist, artifact: Artifact | None) -> None:
     _replace_recorded(file, json.dumps(origin).encode())
 
 
+def _record_local_file(dist: Dist, artifact: Artifact | None, cache: Cache) -> None:
+    """Note the file that a package came from in a --find-links folder. If that goes, this is the only copy."""
+    if artifact is None or not artifact.sha256 or (dist.info / "direct_url.json").exists():
+        return
+    file = local_path(artifact.url)
+    if file and not is_built_wheel(file, cache):
+        origin = {"url": artifact.url, "archive_info": {"hashes": {"sha256": artifact.sha256}}}
+        _replace_recorded(dist.info / PROVENANCE, json.dumps(origin).encode())
+
+
 def _replace_recorded(file: Path, content: bytes) -> None:
-    """Replace a file of a .dist-info folder, and its hash and size in RECORD."""
+    """Write a file of a .dist-info folder, and its hash and size in RECORD."""
     replace_file(file, content)
     name = f"{file.parent.name}/{file.name}"
     digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

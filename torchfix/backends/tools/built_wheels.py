@@ -49,6 +49,11 @@ def cached_wheel(folder: Path, name: str) -> LockedPackage | None:
     return None
 
 
+def is_built_wheel(file: Path, cache: Cache) -> bool:
+    """Whether a file is one of these wheels, which can be compiled again."""
+    return file.is_relative_to(cache.part_to_read(_PART))
+
+
 def keep_wheel(folder: Path, dist: Dist, prefix: Path) -> None:
     """Pack the one distribution that was installed into `prefix` as a wheel. Its direct_url.json goes with it."""
     stem = dist.info.name.removesuffix(".dist-info")
