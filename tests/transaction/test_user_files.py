@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
+from tests.support.torch_index import TINY_NUMPY
 from tests.support.trees import fingerprint, make_venv
-from tests.support.wheels import wheel
+from tests.support.wheels import sdist, wheel
 from torchfix.environment.record import write_record
 from torchfix.model.environment import EnvironmentRecord
 from torchfix.model.events import Reporter
@@ -100,6 +101,18 @@ def test_a_package_whose_wheel_has_left_its_find_links_folder_is_kept(tiny, inst
     tiny("install", "torch==2.5.1", "-p", "env", "--replace", "--no-undo")
     assert str(module.relative_to(tiny.prefix)) in kept(tiny.folder)
     assert all("/private" in name for name in kept(tiny.folder))
+
+
+def test_a_package_from_the_cache_of_compiled_wheels_is_not_kept(tiny):
+    for name in ("setuptools", "wheel", "ninja", "packaging"):
+        tiny.add_package(name, "1.0")
+    tiny.add_package("numpy", "2.0", {"numpy/__init__.py": TINY_NUMPY})
+    tiny.add(sdist("ops", "1.0", on_import="import torch"))
+    tiny("install", "torch==2.6.0", "ops", "-p", "first")
+    assert "compiled in this way before" in tiny.text(*INSTALL, "ops").stderr
+    tiny("cache", "clean")
+    tiny("install", "torch==2.5.1", "-p", "env", "--replace", "--no-undo")
+    assert not kept(tiny.folder)
 
 
 def test_a_tree_with_no_manifest_keeps_its_scaffold_and_not_its_packages(tmp_path, previous):
