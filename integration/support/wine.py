@@ -81,6 +81,8 @@ class Wine:
     def torchfix(self, *arguments, cwd, **settings):
         run = self.run(self.python, "-m", "torchfix", *arguments, cwd=cwd, **settings)
         assert "Traceback (most recent call last)" not in run.stderr, run.stderr
+        # Wine's own failures also exit with 1, and say why only on standard error.
+        assert run.stdout or "--json" not in arguments, run.summary
         return run
 
     def embed_python(self, folder):
