@@ -43,6 +43,7 @@ _OPTIONAL = {
     "slow": "the tests that are too long for CI, and those of --long",
     "faults": "every fault, and not only the quick ones",
     "cuda": "the tests that download gigabytes of CUDA",
+    "gpu": "the tests that need a real NVIDIA GPU",
     "wine": "the tests of Windows programs under Wine, which need root and debootstrap",
 }
 
@@ -51,6 +52,7 @@ def pytest_addoption(parser):
     for name, what in _OPTIONAL.items():
         parser.addoption(f"--{name}", action="store_true", help=f"also run {what}")
     parser.addoption("--wine-folder", help="keep Wine and Windows' Python there for the next run")
+    parser.addoption("--gpu-python", default="python3", help="the Python whose CUDA torch the --gpu tests install")
 
 
 @pytest.hookimpl(tryfirst=True)
