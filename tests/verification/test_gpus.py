@@ -47,6 +47,23 @@ def test_only_evidence_against_the_build_blames_it(verified, monkeypatch, first,
     assert (summary(verdict), verdict.level) == (expected, level)
 
 
+def test_a_cached_kernel_does_not_hide_a_broken_nvrtc(verified, monkeypatch):
+    broken_unless_cached = """
+multiply = Tensor.prod
+def prod(tensor):
+    if os.environ.get("USE_PYTORCH_KERNEL_CACHE") == "0" and started:
+        raise RuntimeError("nvrtc: error: failed to open libnvrtc-builtins.so.12.8")
+    return multiply(tensor)
+started = []
+Tensor.prod, cuda.init = prod, lambda: started.append(True)
+"""
+    monkeypatch.setenv("TINY_GPUS", json.dumps([A100, A100]))
+    monkeypatch.setenv("USE_PYTORCH_KERNEL_CACHE", "1")
+    verdict = verified(tiny_torch("2.9.0", "cu128", "80 120", code=GPUS + broken_unless_cached), here=TWO_A100)
+    assert (verdict.level, len(verdict.errors)) == ("import", 1)
+    assert "libnvrtc-builtins" in str(verdict.errors[0].evidence)
+
+
 def test_a_gpu_of_another_kind_excuses_nothing(verified, monkeypatch):
     monkeypatch.setenv("TINY_GPUS", json.dumps([A100, {"name": "RTX 5090", "arch": "12.0", "error": "odd"}]))
     here = Machine("linux-x86_64", (Gpu("A100", "sm_80"), Gpu("RTX 5090", "sm_120")), "2.36", driver="570.1")

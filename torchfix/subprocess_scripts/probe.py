@@ -372,6 +372,8 @@ def _read_job() -> Json:
 def _prepare() -> None:
     faulthandler.enable()
     gc.disable()  # It would take a fifth of the import's time, and free next to nothing.
+    # A kernel that any environment has compiled would come from ~/.cache, and hide that NVRTC is broken in this one.
+    os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
     if sys.platform != "win32":
         import resource
 
