@@ -98,6 +98,22 @@ def test_the_provider_suits_the_limits_of_all_who_ask(tiny):
     assert "same modules" in refusal["message"]
 
 
+def test_a_limit_on_one_requested_build_moves_the_others_and_not_itself(tiny):
+    for version in ("2.0", "3.0", "4.0", "5.0", "6.0"):
+        for name, kind in (("rt", "cpu"), ("rt-lite", "lite"), ("rt-gpu", "gpu")):
+            tiny.add_package(name, version, build(kind, version))
+    run = tiny("plan", "rt", "rt-lite<4", "rt-gpu", "-v")
+    assert run.packages == {"torch": "2.6.0+cpu", "rt-gpu": "3.0"}
+    assert 0 < run.stderr.count("uv pip compile") < 20  # One release after the other would take 87.
+
+
+def test_a_source_release_is_known_by_its_wheel_for_another_python(tiny):
+    tiny.add(sdist("rt", "2.0"))
+    tiny.add_package("rt", "2.0", build("cpu", "2.0"), tag="cp36-cp36m-manylinux2014_x86_64")
+    tiny.add_package("rt-gpu", "2.0", build("gpu", "2.0"))
+    assert planned(tiny, "rt==2.0", "rt-gpu") == {"rt-gpu": "2.0"}
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("needs", "kind", "codes"), [("rt-gpu", "gpu 1.0", []), ("rt-gpu>1", "gpu 2.0", ["packages-overlap"])]

@@ -177,6 +177,8 @@ class Draft:
     versions: Versions
     plan: Plan | None = None
     steps: tuple[Step, ...] = ()
+    served: Versions = field(default_factory=dict)
+    """The packages that are left out because another has their modules, each with the release that it counts as."""
 
 
 def exclusions(facts: Iterable[Incompatibility], lanes: Sequence[Lane]) -> list[Step]:

@@ -116,7 +116,10 @@ class BackendResolver:
         companions = tuple(build for build in candidate.companions if build.name in versions)
         plan = replace(plan, candidate=replace(plan.candidate, companions=companions))
         self._group.list_companions(package.name for package in plan.packages if package.is_wheel)
-        return Draft(replace(lane, candidate=replace(lane.candidate, companions=companions)), versions, plan)
+        alike = [each for each in plan.substitutes if each.version is None and each.provider in versions]
+        served = {each.name: versions[each.provider] for each in alike}
+        lane = replace(lane, candidate=replace(lane.candidate, companions=companions))
+        return Draft(lane, versions, plan, served=served)
 
     def _surveyed(self, lanes: Sequence[Lane], constraints: tuple[str, ...]) -> Versions:
         question = (tuple(map(tuple, _families(lanes))), constraints)

@@ -213,7 +213,7 @@ class Search:
         What the resolver takes when it is free only says which ranges to ask about.
         """
         try:
-            found = solve(()).versions
+            found = self._releases_in(solve(()))
         except ConflictError as error:
             yield self._refusal(error, lanes, {})
             return
@@ -227,7 +227,7 @@ class Search:
                 part = better if ask_all else better[: (len(better) + 1) // 2]
                 versions = specifier_for(part, self.wanted[name])
                 try:
-                    found = _within(solve([*self._pins(given), name + versions]), name, part)
+                    found = _within(self._releases_in(solve([*self._pins(given), name + versions])), name, part)
                     ask_all = False
                 except ConflictError as error:
                     yield self._refusal(error, lanes, given, name, versions)
@@ -236,6 +236,11 @@ class Search:
             if not left:
                 return
             given[name] = left[0]
+
+    def _releases_in(self, draft: Draft) -> Versions:
+        """A requested package that another serves for is met by that one's release."""
+        served = {name: version for name, version in draft.served.items() if version in self.wanted.get(name, ())}
+        return {**served, **draft.versions}
 
     def _pins(self, releases: Versions) -> list[str]:
         return [f"{name}=={version}" for name, version in releases.items() if len(self.wanted[name]) > 1]
@@ -343,11 +348,11 @@ def _before(version: Version, order: Sequence[Version]) -> Sequence[Version]:
     return order
 
 
-def _within(draft: Draft, name: str, versions: Sequence[Version]) -> Versions:
+def _within(found: Versions, name: str, versions: Sequence[Version]) -> Versions:
     """A range also holds releases that were not listed, such as release candidates. Those are no answer."""
-    if draft.versions.get(name, versions[0]) not in versions:
-        raise ConflictError(f"only {name} {draft.versions[name]} would fit", packages=[name])
-    return {name: versions[0], **draft.versions}
+    if found.get(name, versions[0]) not in versions:
+        raise ConflictError(f"only {name} {found[name]} would fit", packages=[name])
+    return {name: versions[0], **found}
 
 
 def best_choice(lanes: Sequence[Lane], wanted: Wanted, facts: Facts) -> Choice | None:

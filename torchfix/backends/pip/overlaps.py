@@ -65,7 +65,7 @@ class Overlaps:
     def in_lock(self, plan: Plan, lock: LockFile, asked: Request, machine: Machine, base: Environment | None) -> Plan:
         """Leave the alternatives out of the plan that a lock file gives. No version is changed."""
         request = LockRequest(plan.candidate, asked, machine, base)
-        served = self._choose(plan, request)
+        served = self._choose(plan, request, plan.incoming)
         substitutes = [_as_substitute(other, kept, is_alike=False) for other, kept in served.items()]
         if lock.metadata:
             substitutes += lock.metadata.substitutes or ()
@@ -94,7 +94,7 @@ class Overlaps:
         stubs = [_stub(substitute, request.base) for substitute in known]
         plan = lock(request, stubs)
         while plan.complete:
-            served = self._choose(plan, request)
+            served = self._choose(plan, request, [self._listable(each, plan.platform) for each in plan.incoming])
             unmet = {each: limit for each in served if (limit := self._unmet(each, served[each], plan, request))}
             limits = {served[other].owner.name + limit for other, limit in unmet.items()}
             if not limits.issubset(request.request.constraints):
@@ -126,8 +126,15 @@ class Overlaps:
         needless = {Refetch(other.owner.name) for other in served}
         return replace(request, constraints=tuple(each for each in request.constraints if each not in needless))
 
-    def _choose(self, plan: Plan, request: LockRequest) -> _Served:
-        incoming = list(filter(self._is_open, plan.incoming))
+    def _listable(self, package: LockedPackage, platform: str) -> LockedPackage:
+        """A source archive does not say what it installs, but its release's wheel for another Python does."""
+        is_source = package.artifact and package.artifact.kind == "sdist"
+        release = self._releases.find(package.name, package.version) if is_source else None
+        wheel = release.wheel_on(platform) if release else None
+        return replace(package, artifact=wheel) if wheel else package
+
+    def _choose(self, plan: Plan, request: LockRequest, packages: Iterable[LockedPackage]) -> _Served:
+        incoming = list(filter(self._is_open, packages))
         modules = dict(zip(incoming, self.reader.modules_of_all(incoming), strict=True))
         providers = self._staying(plan, request.base)
         for package in incoming:
