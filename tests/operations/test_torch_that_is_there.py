@@ -115,12 +115,13 @@ def test_a_vendors_torch_is_replaced_only_when_the_command_line_says_so(tiny, im
     assert tiny("add", "torch==2.6.0").packages["torch"] == "2.6.0+cpu"
 
 
-def test_a_damaged_vendors_torch_is_put_back_from_its_file(tiny, image):
+@pytest.mark.parametrize("version", ["2.5.0+cpu.vendor", NGC])
+def test_a_damaged_vendors_torch_is_put_back_from_its_file(tiny, image, version):
     subprocess.run([image.python, "-m", "venv", "--without-pip", tiny.prefix], check=True)
-    image.pip_install(tiny.add(tiny_torch("2.5.0", "cpu.vendor")), python=tiny.prefix)
+    image.pip_install(tiny.add(tiny_torch(*version.split("+"))), "models<2", python=tiny.prefix)
     (tiny.site / "torch/__init__.py").unlink()
     (change,) = tiny("repair", "--dry-run", status=1).data["plan"]["changes"]
-    assert (change["name"], change["after"]) == ("torch", "2.5.0+cpu.vendor")
+    assert (change["name"], change["after"]) == ("torch", version)
 
 
 def test_setup_keeps_the_torch_whatever_the_project_pins(tiny, image):

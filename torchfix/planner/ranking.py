@@ -274,6 +274,7 @@ class Screen:
         self._backend = context.backend
         self._machines = _machines_to_fit(context)
         self._builds = _builds_by_name(context)
+        self._installed = {(build.name, build.version) for build in context.builds if build.source == "installed"}
         self._rule_outs = of_kind(context.constraints, RuleOut)
         self._learned_pins = [pin.requirement for pin in of_kind(context.constraints, Pin)]
         self._requested = self._for_each_python(list(context.request.specs))
@@ -305,7 +306,12 @@ class Screen:
         requested = on("torch", self._requested[python])
         if torch.source != "installed" and self._must_be_asked_for(torch, requested):
             return False
-        return allows(requested, torch)
+        return self._allows(requested, torch)
+
+    def _allows(self, requirements: list[Requirement], build: Build) -> bool:
+        """A pre-release that is installed need not be asked for, also when it is damaged and is fetched again."""
+        is_installed = (build.name, build.version) in self._installed
+        return allows(requirements, replace(build, source="installed") if is_installed else build)
 
     def _must_be_asked_for(self, torch: Build, requested: list[Requirement]) -> bool:
         """A release older than the recipes, or one for another vendor's GPUs, is used only if the request names it."""
@@ -373,7 +379,7 @@ class Screen:
 
     def _outside_limits(self, torch: Build, python: Python) -> Rejection | None:
         for limit in on("torch", self._limits[python]):
-            if not allows([limit, *on("torch", self._requested[python])], torch):
+            if not self._allows([limit, *on("torch", self._requested[python])], torch):
                 return Rejection(torch, "constrained", f"outside the constraint {limit}")
         return None
 
@@ -402,7 +408,7 @@ class Screen:
     def _is_usable(self, companion: Build, requirements: list[Requirement], python: Python) -> bool:
         return (
             python.abi in companion.pythons
-            and allows(requirements, companion)
+            and self._allows(requirements, companion)
             and not any(check_system(companion, machine) for machine in self._machines)
             and not self._ruled_out(companion, python)
         )
