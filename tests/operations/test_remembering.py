@@ -1,6 +1,9 @@
 """What the user asked for is remembered, and a lock changes together with its environment."""
 
 import json
+import pickle
+import subprocess
+import sys
 
 import pytest
 
@@ -102,3 +105,15 @@ def test_an_edit_is_taken_back_exactly_unless_the_file_has_changed_since(tmp_pat
     path.write_text("the user's")
     edit.settle(is_made=True)
     assert path.read_text() == "the user's"
+
+
+@pytest.mark.parametrize("is_made", [True, False])
+def test_an_edit_that_is_killed_before_its_rename_leaves_no_file_behind(tmp_path, is_made):
+    path = tmp_path / "pyproject.toml"
+    path.write_text("old")
+    edit = Edit.of(path, "new")
+    dying = "import os, pickle, sys; os.replace = lambda *_: os._exit(9); pickle.load(sys.stdin.buffer).settle(is_made=True)"
+    assert subprocess.run([sys.executable, "-c", dying], input=pickle.dumps(edit)).returncode == 9
+    assert len(list(tmp_path.iterdir())) == 2
+    edit.settle(is_made=is_made)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["new" if is_made else "old"]

@@ -21,7 +21,8 @@ _MARKER_TEXT = b"torchfix made this folder and may delete everything in it. Do n
 def delete_scratch(path: Path) -> None:
     """Delete a file or folder that torchfix made inside its own workspace, stage, cache or temporary folder.
 
-    It may be absent. A mount inside it is left as it is, and OSError is raised once the rest is deleted.
+    That includes its `.part` files elsewhere. It may be absent. A mount inside it is left as it is, and OSError is
+    raised once the rest is deleted.
     """
     try:
         details = path.lstat()

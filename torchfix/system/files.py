@@ -77,12 +77,12 @@ def _folder(variable: str, default: Callable[..., str]) -> Path:
     )
 
 
-def replace_file(path: Path, content: bytes | str, *, durable: bool = False) -> None:
+def replace_file(path: Path, content: bytes | str, *, durable: bool = False, partial: Path | None = None) -> None:
     """Write a new file over `path`. The old one is never edited: it may be a hard link into a cache."""
     if isinstance(content, str):
         content = content.encode(errors="surrogateescape")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".torchfix-{os.urandom(6).hex()}.part")
+    partial = partial or path.with_name(f".torchfix-{os.urandom(6).hex()}.part")
     try:
         with partial.open("wb") as file:
             file.write(content)

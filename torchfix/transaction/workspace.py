@@ -271,6 +271,9 @@ class Edit:
         """Make the edit, or take it back. A file that somebody has written to since is left alone."""
         edit = self if is_made else self.inverse
         path = Path(self.path)
+        # Named after the edit, so that the run after a kill finds it in the user's folder.
+        partial = path.with_name(f".torchfix-{_digest(f'{path.name} {self.before} {self.after}')!s:.12}.part")
+        delete_scratch(partial)
         rest = exact_text(path)
         if _digest(rest) != edit.before or edit.before == edit.after:
             return
@@ -282,7 +285,7 @@ class Edit:
         for hunk in edit.hunks:
             text += rest[: hunk.skip] + hunk.new
             rest = rest[hunk.skip + len(hunk.old) :]
-        replace_file(path, text + rest, durable=True)
+        replace_file(path, text + rest, durable=True, partial=partial)
 
 
 def exact_text(path: Path) -> str | None:
