@@ -54,6 +54,9 @@ def notebook(*cells):
         ({"train.py": "import timm", "README.md": "pip\xa0install\xa0timm==1"}, {"timm==1"}),
         ({"train.py": "import tqdm", "Dockerfile": "FROM x\nRUN pip install \\\n  tqdm==4.1"}, {"tqdm==4.1"}),
         ({"demo.ipynb": notebook("!pip install einops==0.3\n", "import einops")}, {"einops==0.3"}),
+        ({"train.py": "import timm", "bench/run.py": "", "bench/requirements.txt": "timm<1\nray"}, {"timm<1"}),
+        ({"train.py": "import timm", "env/requirements.txt": "timm<1\nray"}, {"timm<1", "ray"}),
+        ({"src/train.py": "import timm", "src/requirements.txt": "timm<1\nray"}, {"timm<1", "ray"}),
         ({"train.py": "import cv2", "requirements.txt": "opencv-python-headless"}, {"opencv-python-headless"}),
         (
             {"train.py": "", "requirements.txt": "sklearn\nargparse\ntorch==1.7.1+cu110"},

@@ -1,5 +1,6 @@
 """What a project says that it needs: in a lock, in dependency files, or in the install lines of its instructions."""
 
+import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -67,6 +68,13 @@ def instructions_in(root: Path, files: Iterable[str]) -> dict[str, str]:
     return texts
 
 
+def _is_vendored(file: str, files: Sequence[str]) -> bool:
+    """Say whether a dependency file lies with code of its own, in a folder below the project's scripts."""
+    folder = posixpath.dirname(file)
+    with_code = {posixpath.dirname(each) for each in files if each.endswith(".py") and each != "setup.py"}
+    return bool(folder) and {folder, ""} <= with_code
+
+
 @dataclass(frozen=True)
 class LocalPackage:
     """A folder with a setup.py or a pyproject.toml, as far as those can be read."""
@@ -119,13 +127,14 @@ class Statements:
     def read(
         self, files: Sequence[str], instructions: dict[str, str], extras: Sequence[str], groups: Sequence[str]
     ) -> None:
-        """Read the dependency files and then the instructions."""
+        """Read the dependency files, then the instructions, and last the files of projects that were copied in."""
         candidates = [
             file for file in matching(files, _DEPENDENCY_FILES) if not _FOR_SOMETHING_ELSE.search(file.lower())
         ]
         if extras or groups:
             candidates.sort(key=lambda file: file not in ("uv.lock", "pyproject.toml", "setup.py"))
-        for file in candidates:
+        vendored = [file for file in candidates if _is_vendored(file, files)]
+        for file in (file for file in candidates if file not in vendored):
             selection = {} if self.files else {"extras": extras, "groups": groups}
             declared = self._normalized(self._read_file(file, **selection))
             if not self.files and (declared.pip or declared.direct):
@@ -135,6 +144,8 @@ class Statements:
             self.files += [file] * bool(declared.pip or declared.direct)
         for file, text in instructions.items():
             self._add_to_others(self._normalized(read_install_lines(text, self.root / file)))
+        for file in vendored:
+            self._add_to_others(self._normalized(self._read_file(file)))
 
     def _add_to_others(self, declared: Declared) -> None:
         self.others += declared.pip
