@@ -199,6 +199,7 @@ class Upgrade(Common, total=False):
     no_undo: bool | None
     no_cache: bool | None
     in_place: bool | None
+    system: bool | None
     even_if_in_use: bool | None
     require_level: Literal["files", "import", "device"] | None
     require: Texts

@@ -235,7 +235,7 @@ class Options:
     )
     system: bool = _option(
         False,
-        ("add", "remove", "repair", "undo"),
+        ("add", "upgrade", "remove", "repair", "undo"),
         "Change the Python on PATH in place, as on Colab, on Kaggle or in a container.",
     )
     even_if_in_use: bool = _option(

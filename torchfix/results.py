@@ -15,6 +15,7 @@ from torchfix.model.plan import Change, LockedPackage, Plan, Tool
 from torchfix.model.redaction import redact
 from torchfix.model.request import Request
 from torchfix.model.text import sanitize
+from torchfix.system.files import short_path
 
 if TYPE_CHECKING:
     from torchfix.model.environment import Environment
@@ -241,6 +242,16 @@ class RequirementInfo:
     file: Path | None = None
     line: int | None = None
     package: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.requirement} ({self.asker})"
+
+    @property
+    def asker(self) -> str:
+        """The file and line, the package, or "you"."""
+        if self.file is None:
+            return self.package or "you"
+        return ":".join(map(str, filter(None, (short_path(self.file), self.line))))
 
 
 @dataclass(frozen=True)

@@ -207,3 +207,16 @@ def test_of_another_tools_lock_that_has_both_one_is_installed(tiny, has_both):
     tiny("sync", "--from-lock", "pylock.toml")
     assert state(tiny) == ("gpu 1.0", ["app", "rt_gpu"])
     assert not tiny("sync", "--from-lock", "pylock.toml").data["changed"]
+
+
+@pytest.mark.long
+def test_the_build_that_takes_over_comes_at_the_version_that_it_counted_as(tiny):
+    tiny.add_package("rt", "2.0", build("cpu", "2.0"))
+    (tiny.folder / "app.txt").write_text("rt")
+    (tiny.folder / "plugin.txt").write_text("rt-gpu")
+    tiny("install", "-f", "app.txt")
+    tiny("add", "-f", "plugin.txt")
+    assert state(tiny) == ("gpu 1.0", ["rt_gpu"])
+    assert "These stay" not in tiny("remove", "-f", "plugin.txt").stderr
+    assert state(tiny) == ("cpu 1.0", ["rt"])
+    assert not (tiny.folder / ".torchfix/env/kept").exists()

@@ -47,3 +47,12 @@ def test_a_path_in_a_deleted_working_folder(recipes, tmp_path, monkeypatch):
     (tmp_path / "gone").rmdir()
     with pytest.raises(BadInputError, match="no longer exists"):
         request_from(["./project"], recipes)
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "plugin/requirements.txt", "./base.in", "plugin/environment.yml"])
+def test_a_dependency_file_is_no_spec(recipes, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plugin").mkdir()
+    (tmp_path / name).touch()
+    with pytest.raises(BadInputError, match="is a file, not a requirement"):
+        request_from([name], recipes)

@@ -41,7 +41,7 @@ def test_repair_and_upgrade_take_no_namesake(tiny, private, index):
     assert (tiny.installed()["corp"], whose(tiny.prefix)) == ("2.0", "ours")
     index.add(wheel("top", "1.0", requires=["corp>=50"]))
     refusal = tiny("install", "top", "--attempts", 1, status=1)
-    assert f"corp came from {private.simple}" in refusal.stderr
+    assert f"corp came from {private.simple}" in refusal.stdout
     assert not index.bytes_of("/corp")
 
 

@@ -59,7 +59,7 @@ def test_only_binary_runs_no_source_and_says_why(plan, tiny, monkeypatch):
     tiny.add(source_package("lib", "2.0", code=f"open({str(tiny.folder / 'ran')!r}, 'w')"))
     monkeypatch.setenv("UV_NO_BUILD", "1")
     assert versions(plan("torch\nlib\n"))["lib"] == "1.0"
-    error = tiny("plan", "lib>=2", status=1).stderr
+    error = tiny("plan", "lib>=2", status=1).stdout
     assert "lib may only be a wheel (UV_NO_BUILD)" in error and not (tiny.folder / "ran").exists()
 
 

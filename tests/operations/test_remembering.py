@@ -117,3 +117,11 @@ def test_an_edit_that_is_killed_before_its_rename_leaves_no_file_behind(tmp_path
     assert len(list(tmp_path.iterdir())) == 2
     edit.settle(is_made=is_made)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["new" if is_made else "old"]
+
+
+@pytest.mark.long
+def test_a_record_that_was_added_to_is_not_kept_as_a_file_of_the_users(shop):
+    shop("install", "side", "--cpu")
+    assert not shop("add", "side<99").data["changed"]
+    shop("install", "torch==2.5.1", "--no-undo")
+    assert not (shop.folder / ".torchfix/env/kept").exists()

@@ -77,6 +77,9 @@ def test_a_new_environment_keeps_the_torch_on_path(tiny, image):
     tiny("upgrade")
     assert tiny.installed() == {"models": "1.0", "arrays": "1.0"}
     assert not (tiny.folder / ".torchfix/env/kept").exists()
+    tiny.add_package("unrelated", "2.0")
+    tiny("upgrade", "unrelated")
+    assert tiny.installed()["unrelated"] == "2.0"
     tiny("add", "torch==2.6.0")
     assert "torch" in tiny.installed()
 
@@ -158,6 +161,17 @@ def test_a_system_python_is_changed_in_place_and_back(tiny, image):
     assert tiny("repair", "--system").data["verified"] == "import"
     assert tiny("add", "arrays", "--system", "--python", "3.8", status=2).data["error"]["code"] == "system-python"
     assert not (image.prefix.parent / ".torchfix/image/kept").exists()
+
+
+def test_a_system_pythons_packages_are_upgraded_around_its_torch(tiny, image):
+    image.pip_install("torch==2.5.1", "arrays==1.0", "models==1.0")
+    assert "came with this Python" in tiny("add", "models>=2", "--system", status=1).stdout
+    assert tiny("upgrade", "--system", status=2).data["error"]["code"] == "bad-usage"
+    assert tiny("upgrade", "arrays", "models", "--system").codes == ["package-held-back"]
+    assert versions(image.python, "arrays", "models") == "2.0 1.0"
+    image.pip_install("unrelated")
+    assert not tiny("doctor", "--quick").codes
+    assert "Check that the torch in" in tiny.text().stdout
 
 
 def test_a_change_that_fails_in_a_system_python_is_taken_back(tiny, image):

@@ -32,7 +32,8 @@ def test_all_move_within_the_pins_and_no_pin_is_added(stocked):
     assert fingerprint(stocked.prefix) == before
     stocked("upgrade")
     assert stocked.installed() == {"torch": "2.7.0+cpu", "app": "1.0", "lib": "2.0", "shared": "2.0", "tool": "2.0"}
-    assert not stocked("upgrade").data["changed"]
+    again = stocked("upgrade").data
+    assert not again["changed"] and again["findings"][0]["evidence"] == ["app 2.0 is ruled out by app<2 (you)."]
     stocked.add_torch("2.8.0")
     stocked("upgrade", "torch")
     assert stocked.installed()["torch"] == "2.8.0+cpu"
@@ -54,3 +55,11 @@ def test_the_newest_that_works_is_taken(stocked):
     stocked.add_torch("2.8.0", code="Tensor.prod = Tensor.sum")
     assert [attempt["ok"] for attempt in stocked("upgrade", "-v").data["attempts"]] == [False, True]
     assert stocked.installed()["torch"] == "2.7.0+cpu"
+
+
+def test_all_the_pins_on_what_holds_a_package_back_are_named(tiny):
+    for version in ("1.0", "2.0"):
+        tiny.add_package("arrays", version)
+        tiny.add_package("vision", version, requires=[f"arrays>={version}"])
+    (held,) = tiny("plan", "arrays>=1", "vision", "arrays<2", "--cpu").data["findings"]
+    assert "by arrays<2,>=1;" in held["summary"] and "the plan needs vision" not in held["evidence"][0]

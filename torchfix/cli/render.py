@@ -31,7 +31,6 @@ from torchfix.results import (
     PackageInfo,
     PlanInfo,
     PlanResult,
-    RequirementInfo,
     Result,
     RunResult,
     SetupResult,
@@ -496,8 +495,7 @@ def show_list(screen: Screen, result: ListResult) -> None:
     screen.line()
     rows = []
     for package in sorted(result.packages, key=lambda package: not package.requested):
-        limits = [f"{need.requirement} ({_asker(need)})" for need in package.held_by]
-        rows.append((package.name, package.version, _why_installed(package), join_words(limits, limit=4)))
+        rows.append((package.name, package.version, _why_installed(package), join_words(package.held_by, limit=4)))
     screen.table(rows, header=("Package", "Version", "Asked for by", "Held back by"))
     if result.environment and result.environment.kind == "system":
         return
@@ -508,13 +506,7 @@ def show_list(screen: Screen, result: ListResult) -> None:
 def _why_installed(package: ListedPackage) -> str:
     if package.needed_by and not package.requested:
         return f"(needed by {join_words(package.needed_by, limit=3)})"
-    return join_words(map(_asker, package.requested_by))
-
-
-def _asker(need: RequirementInfo) -> str:
-    if need.file is None:
-        return need.package or "you"
-    return ":".join(map(str, filter(None, (short_path(need.file), need.line))))
+    return join_words(need.asker for need in package.requested_by)
 
 
 def show_explain(screen: Screen, result: ExplainResult) -> None:

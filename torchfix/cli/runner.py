@@ -223,6 +223,8 @@ def _for_environment(result: DoctorResult) -> Suggestions:
     if result.environment is None or result.prefix is None:
         return {}
     place = render.place_of(result)
+    if result.environment.kind == "system":
+        return {f"Check that the torch in {place} works": ["doctor"]}
     is_base = (result.prefix / "condabin").exists()
     suggestions = {}
     if result.exit_status == 1:

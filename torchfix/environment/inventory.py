@@ -262,8 +262,14 @@ def _read_dist(info: Path) -> Dist:
         info,
         lines,
         tuple(requires),
-        origin=origin_from(read_json(info / "direct_url.json")),
+        origin=_origin_of(info),
     )
+
+
+def _origin_of(info: Path) -> Artifact | None:
+    """What conda built names a folder on its builder's machine, also where conda's own records have been deleted."""
+    origin = origin_from(read_json(info / "direct_url.json"))
+    return None if origin and text_if_any(info / "INSTALLER").strip() == "conda" else origin
 
 
 def origin_from(data: Any) -> Artifact | None:

@@ -133,6 +133,9 @@ def direct_line(spec: str) -> str:
 
 def read_spec(text: str, recipes: Recipes) -> Request:
     """Return the part of a request that one SPEC gives."""
+    if text.lower().endswith((".txt", ".in", ".yml", ".yaml", ".toml", ".lock", ".cfg")) and os.path.isfile(text):
+        hint = f"Give it as -f {text}. Each file needs its own -f."
+        raise BadInputError("bad-spec", f"{text} is a file, not a requirement", hint)
     if is_location(text):
         return Request((), direct=(direct_line(text),))
     name = re.split(r"[^\w.-]", text.strip().rpartition("::")[2])[0].lower()
@@ -179,8 +182,6 @@ def _url_of(location: str) -> str:
 
 def _requirement(text: str, recipes: Recipes) -> Requirement | None:
     """Return None for a spec that only conda can read."""
-    if text.endswith((".txt", ".yml", ".yaml", ".toml")) and os.path.isfile(text):
-        raise BadInputError("bad-spec", f"{text} is a file, not a requirement", f"Give it as -f {text}.")
     if text.endswith(".whl") and " @ " not in text and "@" not in text.split("/")[0]:
         url = _url_of(text)
         text = f"{url.rsplit('/', 1)[-1].split('-')[0]} @ {url}"

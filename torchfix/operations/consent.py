@@ -65,7 +65,7 @@ def require_system_option(layout: Layout, options: Options) -> None:
     """Refuse to change a Python that is no environment, unless --system was given."""
     if layout.kind != "system" or options.system:
         return
-    hint = "To change it in place, give --system to `add`, `remove`, `repair` or `undo`."
+    hint = "To change it in place, give --system to `add`, `upgrade`, `remove`, `repair` or `undo`."
     if why_not_in_place(layout):
         hint = "Make an environment with `torchfix install`, or rebuild this one with `torchfix repair --into PATH`."
     raise BadInputError("system-python", f"{layout.interpreter} is a system Python, and no environment", hint)

@@ -51,7 +51,7 @@ def doctor(context: Context, options: Options) -> DoctorResult:
         found = examine(context, layout, target_spec(options), checks, Sources())
     remember_shadowing(found.verdict)
     # In a project of uv or Poetry, that tool is meant to change the packages.
-    drift = () if find_project(layout) else check_drift(found.verdict.environment)
+    drift = () if find_project(layout) or layout.kind == "system" else check_drift(found.verdict.environment)
     return describe(found.verdict, found.targets, ordered([*found.findings, *drift]))
 
 

@@ -61,6 +61,14 @@ def list_packages(context: Context, options: Options) -> ListResult:
     )
 
 
+def limits_on_packages(
+    environment: Environment, request: Request, platform: str
+) -> dict[Package, list[RequirementInfo]]:
+    """Return the upper limits on each Python distribution: those of the request, and those of other packages."""
+    graph = DependencyGraph.of(environment, platform, request)
+    return _by_package(graph, _limits(request, [line for line in request.stated if _applies(line, graph)], graph))
+
+
 def _of_project(environment: Environment) -> Iterator[Stated]:
     """What uv or Poetry installed was asked for by the project's file. If that cannot be read, the rest is listed."""
     if project := find_project(environment.layout):

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from torchfix.context import Context
-from torchfix.environment.layout import default_prefix
+from torchfix.environment.layout import default_prefix, has_torch, layout_at, python_at_hand
 from torchfix.model.errors import BadInputError
 from torchfix.operations.doctor import doctor
 from torchfix.options import Options
@@ -19,6 +19,8 @@ def overview(context: Context) -> DoctorResult:
     with contextlib.suppress(BadInputError):
         if prefix := default_prefix():
             result = doctor(context, Options(prefix=prefix, quick=True))
+        elif has_torch(layout_at(*python_at_hand())):
+            result = doctor(context, Options(quick=True))
     remembered = [machine for machine in result.machines if machine.described]
     result = replace(result, machines=(MachineInfo.of(context.this_machine), *remembered))
     if result.prefix and result.environment and result.environment.torch:

@@ -29,7 +29,7 @@ from torchfix.operations.request import load_request
 from torchfix.options import Options
 from torchfix.results import ChangeResult
 from torchfix.revisions.existing import is_against
-from torchfix.rules.requirements import DependencyGraph, Package, closure
+from torchfix.rules.requirements import DependencyGraph, Package, closure, needs_of
 from torchfix.system.files import short_path
 from torchfix.verification.verify import inspect
 
@@ -53,14 +53,16 @@ def remove(context: Context, options: Options, names: tuple[str, ...]) -> Change
         graph = DependencyGraph.of(environment, context.host.platform, before)
         alternatives = _alternatives(environment, find_overlaps(inventory, context.recipes))
         released = [name_of(line.text) for line in lines if not line.is_constraint]
-        leaving = _leaving(graph, unwanted, released, request, alternatives)
+        leaving = _leaving(
+            graph, (*unwanted, *_only_serving(graph, released, request)), released, request, alternatives
+        )
         job, base = examined(opened.job, layout, request, will_change=bool(leaving))
         # What is wrong with a package that goes needs no fixing.
         gone = {package.name for package in leaving}
-        if staying := [name for name in released if name not in {"torch", *gone} and graph.find(name)]:
-            context.reporter.note(f"These stay, since something else needs or asked for them: {join_words(staying)}.")
         base = replace(base, findings=tuple(finding for finding in base.findings if finding.package not in gone))
         outcome = ways.change(replace(job, base=base), base, request, options, also=leaving)
+        if staying := [name for name in released if name not in {"torch", *gone} and graph.find(name)]:
+            context.reporter.note(f"These stay, since something else needs or asked for them: {join_words(staying)}.")
         return ways.finish(job, outcome)
 
 
@@ -114,6 +116,17 @@ def _alternatives(environment: Environment, overlaps: Iterable[Overlap]) -> list
     for provider in {substitute.provider for substitute in environment.substitutes}:
         groups.append({provider, *(each.name for each in environment.substitutes if each.provider == provider)})
     return groups
+
+
+def _only_serving(graph: DependencyGraph, released: Iterable[str], request: Request) -> list[str]:
+    """Name the released packages that are needed only as the provider of another, which can then take over."""
+    environment = graph.environment
+    required = {
+        name_of(need.name) for dist in environment.dists for need in needs_of(dist, environment, graph.platform)
+    }
+    return sorted(
+        {each.provider for each in environment.substitutes}.intersection(released) - {*required, *request.names}
+    )
 
 
 def _leaving(

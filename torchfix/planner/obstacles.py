@@ -1,5 +1,6 @@
 """Why a release cannot be used, looked up in a search's facts. Advice is given only after planning with it."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -116,6 +117,7 @@ class Explainer:
             hint = "Check the names, and loosen the pins that conflict. -v shows the resolver's full report."
             # The conflict may be with a pin that the user never wrote.
             evidence = obstacle.evidence[1:] if obstacle.by in _BLAMED.values() else ()
+            evidence += tuple(filter(None, map(self.scene.setting.backends.indexes.why_bound, sorted(packages))))
             return replace(root.cause.finding, evidence=evidence, remedy=remedy or hint), packages
         finding = replace(
             root.cause.finding, severity="error", constraints=(), remedy=remedy or root.cause.finding.remedy
@@ -256,10 +258,11 @@ class Explainer:
         """Yield the user's pins on some packages, then torch's pins on them, then the packages themselves."""
         request = self.scene.goal.request
         stated = [need for need in map(parsed, (*request.specs, *request.constraints)) if need.specifier]
-        for need in stated:
-            if name_of(need.name) in packages - {name}:
-                line = f"{need.name}{need.specifier}"
-                yield Obstacle(line, (), Advice(f"Ask for {need.name} in place of {line}.", without=name_of(need.name)))
+        for other in dict.fromkeys(name_of(need.name) for need in stated):
+            if other in packages - {name}:
+                # The resolver does not say which of several pins on one package is in the way.
+                line = other + str(SpecifierSet(",".join(str(need.specifier) for need in on(other, stated))))
+                yield Obstacle(line, (), Advice(f"Ask for {other} in place of {line}.", without=other))
         lane = self.draft.lane if self.draft else self.scene.group.lanes[0]
         for pin in lane.candidate.pins:
             if name_of(pin) in packages and not all(pin in other.candidate.pins for other in self._unfit_lanes()):
@@ -297,6 +300,8 @@ class Explainer:
             ask = next((Advice(f"Add {need} to the request.", asks=str(need)) for need in needs), None)
             return Obstacle("the installed torch", (f"{group.lanes[0].torch} stays.",), ask)
         wanted = join_words(needs) or "build of torch that would do"
+        if self.scene.goal.keeps_torch:
+            return Obstacle("the installed torch", (f"The sources have no {wanted} for {group.lanes[0].torch}.",))
         return Obstacle("the range of torch builds on offer", (f"The sources have no {wanted} here.",))
 
     def _for_another_package(self, lane: Lane, name: str) -> Obstacle:
@@ -444,8 +449,9 @@ def _subject(fact: Incompatibility, version: Version | None) -> str:
 
 
 def _report(fact: Incompatibility) -> str:
-    """The resolver takes every limit that it is given for one of the user's."""
-    return fact.cause.clause.replace("you require", "the plan needs")
+    """The resolver takes every limit that it is given for one of the user's, also the release that was only tried."""
+    tried = rf",? and you require {re.escape(fact.package)}(\[.*?\])?[=<>!][^ ]*$"
+    return re.sub(tried, "", fact.cause.clause).replace("you require", "the plan needs")
 
 
 def _distance(rejection: Rejection) -> tuple[int, Version]:

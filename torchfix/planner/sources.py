@@ -129,8 +129,8 @@ class Scene:
         decided.update(windows_builds(setting.recipes).values())
         if name in decided or any(other.url for other in on(name, self.needs)) or setting.is_torchs_own(need):
             return False
-        dist = setting.base and setting.base.dist(name)
-        return not (dist and self._allowed(name).contains(dist.version, prereleases=True))
+        version = setting.base and setting.base.version_of(name)
+        return not (version and self._allowed(name).contains(version, prereleases=True))
 
     def _allowed(self, name: str) -> SpecifierSet:
         learned = [pin.requirement for pin in of_kind(self.goal.constraints, Pin)]

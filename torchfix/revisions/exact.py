@@ -131,10 +131,18 @@ class Upgrade:
 
     def resolve(self, goal: Goal, *, may_download: bool = False) -> Resolution:
         """Return the changes that upgrade the packages. Others move only where they must."""
-        request = existing.with_unrequested(goal.request, self.base, self.fresh.setting.platform, direct=False)
+        request = goal.request
+        # An image's hundreds of packages seldom fit together, and are not this request's to put right.
+        if self.base.layout.kind != "system":
+            request = existing.with_unrequested(request, self.base, self.fresh.setting.platform, direct=False)
         request = replace(request, specs=(*request.specs, *(name for name in self.names if name not in request.names)))
         newest = self.fresh.resolve(replace(goal, request=existing.as_installed_on(request, self.base), near=None)).plan
-        found = self.changing.resolve(goal.with_limits(self._pins(newest)))
+        # A package of the Python beneath is part of a plan only if the request leads to it.
+        beneath = [
+            dist.name for dist in self.base.dists if dist.name in self.names and not self.base.layout.holds(dist)
+        ]
+        asked = replace(goal.request, specs=(*goal.request.specs, *beneath))
+        found = self.changing.resolve(replace(goal, request=asked).with_limits(self._pins(newest)))
         held_back = [each for each in newest.candidate.warnings if each.code == "package-held-back"]
         warnings = [each for each in held_back if not self.names or each.package in self.names]
         warnings += [each for each in found.plan.candidate.warnings if each.code != "package-held-back"]

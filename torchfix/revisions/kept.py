@@ -1,7 +1,7 @@
 """The torch that is there already, such as an image's or a vendor's: when it stays, and how to plan around it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -73,7 +73,7 @@ def _came_with_machine(layout: Layout) -> bool:
 def why_torch_stays(
     context: Context, environment: Environment, request: Request, *, is_sound: bool
 ) -> KeptTorch | None:
-    """A vendor's torch, and one that works in the Python beneath, is replaced only if the command line says so."""
+    """A vendor's torch, and one that works in a system's Python or the one beneath, is replaced only on demand."""
     torch = environment.torch
     dist = environment.dist("torch")
     if torch is None or dist is None or not allows_variant(request, torch.variant or CPU):
@@ -86,12 +86,21 @@ def why_torch_stays(
         return KeptTorch(f"torch {dist.version} is a vendor's or your own build, and is not replaced unasked.")
     if is_sound and not environment.layout.holds(dist):
         return KeptTorch(f"This environment uses the torch in {dist.info.parent}, and holds no copy.")
+    if is_sound and environment.layout.kind == "system":
+        return KeptTorch(f"torch {dist.version} came with this Python and works, so it is not replaced unasked.")
     return None
 
 
-def with_only_kept_packages(environment: Environment, platform: str) -> Environment:
-    """Return what a plan from empty starts with when torch stays: the Python beneath, and what torch needs."""
+def with_only_kept_packages(environment: Environment, platform: str, freed: Collection[str] = ()) -> Environment:
+    """Return what a plan from empty starts with when torch stays: the Python beneath, and what torch needs.
+
+    The packages in `freed` are left out, so that the plan may take any release of them.
+    """
     roots = tuple(build.name for build in environment.builds)
     needed = DependencyGraph(environment, platform, roots).of_request
-    dists = (dist for dist in environment.dists if dist.name in needed or not environment.layout.holds(dist))
+    layout = environment.layout
+    kept = (
+        dist for dist in environment.dists if dist.name in needed or layout.kind == "system" or not layout.holds(dist)
+    )
+    dists = (dist for dist in kept if dist.name in roots or dist.name not in freed)
     return replace(environment, dists=tuple(dists))

@@ -46,7 +46,11 @@ _DERIVED = "derived:"
 _SITES = ("lib*/python*/site-packages", "Lib/site-packages", "local/lib*/python*/*-packages")
 _RECORD_FIELDS = re.compile(r"(\w+=[\w=-]+)?,\d*")
 # What torchfix writes from nothing, whatever the live tree has there.
-_REWRITTEN = (f"{FOLDER}/record.json", f"{FOLDER}/pylock.toml", f"{FOLDER}/conda-lock.yml", f"{FOLDER}/conda-pins.txt")
+_RECORD = f"{FOLDER}/record.json"
+_REWRITTEN = (
+    _RECORD,
+    *(f"{FOLDER}/{name}" for name in ("pylock.toml", "conda-lock.yml", "conda-pins.txt", "substitutes.json")),
+)
 # What the makers of environments write and no package records.
 _SCAFFOLD = (
     *("pyvenv.cfg", "CACHEDIR.TAG", ".gitignore", ".lock", "lib64", "bin/𝜋thon"),
@@ -302,6 +306,11 @@ def write_manifest(stage: Path, live: Path, *, keeps_earlier: bool = False) -> N
         else:
             manifest[_DERIVED + name] = digest_of(stage / name)
     replace_file(stage / MANIFEST, _manifest_bytes({name: digest for name, digest in manifest.items() if digest}))
+
+
+def accept_record(live: Path) -> None:
+    """Count a record that was written again in a live tree as torchfix's own."""
+    replace_file(live / MANIFEST, _manifest_bytes(_read_manifest(live) | {_RECORD: digest_of(live / _RECORD)}))
 
 
 def accept_derived(stage: Path) -> None:

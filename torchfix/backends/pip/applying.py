@@ -131,7 +131,8 @@ class WheelInstaller:
         def tick(pid: int) -> None:
             # Where the system keeps no count for a process, as on macOS, the disk's own must do.
             written = bytes_written(pid) or shutil.disk_usage(scratch).used - used
-            self.reporter.progress(max(written, 0), total or None)
+            # The total is an estimate, and what is written includes the cache's own copy.
+            self.reporter.progress(max(min(written, total or written), 0), total or None)
 
         variables = _with_link_mode(installation.variables)
         installer.install(with_artifacts(packages, copies), replace(installation, tick=tick, variables=variables))

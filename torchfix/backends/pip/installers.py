@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
 from typing import TypeVar
 
 from torchfix.backends.downloads import Downloads
@@ -32,7 +31,6 @@ class Installers:
         self.indexes = indexes
         self.reporter = reporter
         self._downloads = Downloads(indexes, reporter)
-        self._note_once = cache(reporter.note)
         self._build_pins = BuildPins()
         gateway = Gateway(indexes)
         both: list[Installer] = [Uv(gateway, reporter, self._build_pins), Pip(gateway, reporter, self._build_pins)]
@@ -73,8 +71,6 @@ class Installers:
             return self.use(attempt)
         except ConflictError as error:
             self.indexes.raise_failure(error.packages)
-            for reason in filter(None, map(self.indexes.why_bound, sorted(error.packages))):
-                self._note_once(reason)
             raise
 
     def _with_login(self, line: DirectLine) -> DirectLine:

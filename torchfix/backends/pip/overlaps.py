@@ -60,6 +60,11 @@ class Overlaps:
                 plan = self._settle(request, known, lock)
                 if set(known) <= set(plan.substitutes):
                     return plan
+        # A package that takes its provider's place comes at the version that it counted as, so that nothing else moves.
+        if same := _versions_served(request):
+            with suppress(ConflictError):
+                asked = replace(request.request, constraints=(*request.request.constraints, *same))
+                return self._settle(replace(request, request=asked), (), lock)
         return self._settle(request, (), lock)
 
     def in_lock(self, plan: Plan, lock: LockFile, asked: Request, machine: Machine, base: Environment | None) -> Plan:
@@ -292,6 +297,11 @@ def _still_suitable(request: LockRequest) -> list[Substitute]:
     removed = request.removed("pip") | request.removed("conda")
     staying = [each for each in base.substitutes if removed.isdisjoint((each.name, each.provider))]
     return [each for each in staying if all(is_met(need, base) for need in on(each.name, _stated(request)))]
+
+
+def _versions_served(request: LockRequest) -> list[str]:
+    base = request.base
+    return [f"{each.name}=={base.version_of(each.name)}" for each in base.substitutes] if base else []
 
 
 def _stub(substitute: Substitute, base: Environment | None) -> Stub:

@@ -29,6 +29,7 @@ from torchfix.revisions.team import source_of
 from torchfix.system.delete import delete_scratch
 from torchfix.system.process import map_concurrently
 from torchfix.targets import Targets
+from torchfix.transaction.salvage import accept_record
 from torchfix.transaction.workspace import Edit
 
 
@@ -123,6 +124,7 @@ def remember_request(job: Job, request: Request, environment: Environment) -> No
         return
     try:
         write_record(environment.prefix, new)
+        accept_record(environment.prefix)
     except OSError as error:
         job.reporter.note(f"{environment.prefix} has what was asked for, but cannot remember that: {error.strerror}.")
 

@@ -1,6 +1,6 @@
 """The ways of meeting a request: from empty, by changing an environment, by rebuilding it, or from a lock."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,10 +25,10 @@ from torchfix.transaction.salvage import own_files
 from torchfix.verification.verify import Verdict, inspect
 
 
-def planner_for(job: Job, options: Options, base: Environment | None = None) -> Planner:
+def planner_for(job: Job, options: Options, base: Environment | None = None, freed: Collection[str] = ()) -> Planner:
     """Return a planner that changes `base`, or that starts from empty but for a torch that must stay."""
     if base is None and job.base and job.keeps_torch:
-        base = with_only_kept_packages(job.base.environment, job.backends.platform)
+        base = with_only_kept_packages(job.base.environment, job.backends.platform, freed)
     return Planner(Setting(job.backends, job.targets.machines, base), job.workspace.live, relax=options.relax)
 
 
