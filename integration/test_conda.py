@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from unittest.mock import ANY
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.tiny import tiny_torch
 from tests.support.tls import private_index
 from tests.support.trees import fingerprint, mentions
 from torchfix.system.cache import Cache
+from torchfix.transaction.workspace import SEAL
 
 SMALL = ("pytorch=2.0.0=cpu_generic*", "--route", "conda", "--cpu", "--python", "3.11", "-y")
 V100 = ("--gpu", "V100", "--driver", "530.30.02")
@@ -94,7 +96,7 @@ def test_replacing_a_python_3_14_environment_leaves_it_untouched(torchfix, env):
     before = fingerprint(env)
     check = f"python -c \"import sys; assert not [p for p in sys.path if p.startswith('{env}/')]\""
     torchfix("install", *request, "--replace", "--check", check)
-    assert fingerprint(torchfix.folder / ".torchfix/env/previous") == before
+    assert fingerprint(torchfix.folder / ".torchfix/env/previous") == before | {SEAL: ANY}
     assert mentions(env, ".torchfix/") == []
 
 

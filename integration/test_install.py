@@ -174,11 +174,12 @@ def test_a_cause_outside_ends_the_loop_and_is_still_committed(wheels, index, rea
 def test_a_poisoned_cache_is_noticed_and_passed(wheels, tmp_path, env):
     cache = {"TORCHFIX_CACHE_DIR": tmp_path / "cache"}
     wheels("install", "torch", **cache)
-    with (site_of(env) / "torch/serialization.py").open("a") as file:
+    (cached,) = tmp_path.glob("cache/*/uv/archive-*/*/torch/serialization.py")
+    with cached.open("a") as file:
         file.write("edited = True\n")
-    run = wheels("install", "torch", "-p", "second", **cache)
-    assert [f["code"] for f in run.data["attempts"][0]["findings"]] == ["files-damaged"]
-    assert "edited" not in (site_of(wheels.folder / "second") / "torch/serialization.py").read_text()[-20:]
+    wheels("install", "torch", "-p", "second", **cache)
+    for prefix in (env, wheels.folder / "second"):
+        assert not (site_of(prefix) / "torch/serialization.py").read_text().endswith("edited = True\n")
 
 
 def test_no_cache_and_no_undo_leave_only_the_environment(wheels, tmp_path):

@@ -184,7 +184,7 @@ class Pip:
             return Path(pip.__file__).with_name("__pip-runner__.py")
         folder = self.indexes.cache.part("pip-runners") / python.minor
         if not any(folder.glob("pip-*.whl")):
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             options = ["--no-deps", *_ONLY_WHEELS, "--python-version", python.minor, "--dest", str(folder)]
             self._check(self._run_with_indexes([sys.executable, "-m", "pip", "download", *options, "pip"], folder, {}))
         return max(folder.glob("pip-*.whl")) / "pip"
