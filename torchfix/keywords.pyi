@@ -432,6 +432,7 @@ class List(Common, total=False):
     yes: bool | None
 
 class Undo(Common, total=False):
+    no_edit: bool | None
     discard: bool | None
     system: bool | None
     even_if_in_use: bool | None

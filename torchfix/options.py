@@ -140,7 +140,9 @@ class Options:
     hashes: bool = _option(False, ("doctor", "repair"), "Compare the hash of every file, and not only its size.")
     into: str | None = _option(None, ("repair",), "Leave ENV as it is, and rebuild it there.", "PATH|NAME")
     hook: bool = _option(False, ("repair",), "Fix the shell's variables whenever ENV is activated.")
-    no_edit: bool = _option(False, ("repair",), "Leave a uv or Poetry project's files alone, and only print the edit.")
+    no_edit: bool = _option(
+        False, ("repair", "undo"), "Leave a uv or Poetry project's files alone, and only print the edit."
+    )
     discard: bool = _option(False, ("undo",), "Delete the previous state instead, to free its disk space.")
     upgrade: tuple[str, ...] = _option(
         (), ("lock",), "Move this package, or with no name all, to the newest version.", "[PACKAGE]", alone="true"

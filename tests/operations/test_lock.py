@@ -45,7 +45,7 @@ def test_versions_stay_until_they_are_upgraded_or_must_move(here):
     assert not api.lock().changed and api.lock(check=True).ok
 
     project(here, "torch", "app", "tool")
-    assert "it lacks tool" in stale(api.lock, check=True)
+    assert "it was made without tool" in stale(api.lock, check=True)
     assert moves(api.lock()) == {"tool": "1.0"}
     here.add_package("greedy", "1.0", requires=["shared>=2"])
     project(here, "torch", "app", "greedy")
@@ -130,3 +130,33 @@ def test_a_lock_with_a_local_project_serves_another_clone(here, monkeypatch):
     monkeypatch.chdir(here.folder.rename(here.folder.with_name("clone")))
     assert api.lock(check=True).ok
     assert "lib" in {package.name for package in api.sync().environment.packages}
+
+
+def test_a_first_lock_says_what_it_leaves_out_and_add_says_what_sync_would_take(here):
+    project(here, "torch", more='[dependency-groups]\ndev = ["tool"]\n')
+    assert "--group dev" in here.text("lock").stderr
+    assert "`torchfix lock --group dev`" in here("sync", "--group", "dev", status=1).data["error"]["hint"]
+    here("sync")
+    assert "`torchfix sync` takes app out again" in here("add", "app").stderr
+
+
+def test_a_first_lock_is_for_the_gpus_of_the_projects_environment(tiny):
+    tiny.add_torch("2.6.0", "cu126", "sm_70 sm_80")
+    project(tiny, "torch")
+    tiny("install", "torch", "--gpu", "V100", "--driver", "570")
+    assert tiny("lock").data["machines"][0]["gpus"][0]["name"] == "V100"
+
+
+def test_a_subfolder_finds_the_projects_environment_but_not_past_a_repository(here, monkeypatch):
+    project(here, "torch")
+    here("sync")
+    inner = here.folder / "src/package"
+    inner.mkdir(parents=True)
+    monkeypatch.chdir(inner)
+    assert api.list().prefix == here.prefix
+    with pytest.raises(api.BadInputError) as raised:
+        api.lock()
+    assert raised.value.hint == f"Run this in {here.folder}."
+    (inner.parent / ".git").mkdir()
+    with pytest.raises(api.BadInputError, match="No environment is active"):
+        api.add("tool", yes=True)

@@ -53,7 +53,10 @@ def test_uv_keeps_the_repair_and_undo_takes_back_both(project):
     project.tool("add", "timm")
     assert (project.installed()["torch"], project.installed()["torchvision"]) == ("2.11.0+cu128", "0.26.0+cu128")
     assert project("doctor", "--quick").codes == []
-    assert project("undo").codes == ["undo-incomplete"] and "timm" in project.file.read_text()
+    refusal = project("undo", status=1).data
+    assert refusal["error"]["code"] == "changed-meanwhile" and project.installed()["torch"] == "2.11.0+cu128"
+    assert any(line.startswith('+     "torch>=2.13",') for line in refusal["findings"][0]["evidence"])
+    assert project("undo", "--no-edit").codes == ["undo-incomplete"] and "timm" in project.file.read_text()
 
 
 SHAPES = {

@@ -55,3 +55,18 @@ def test_what_cannot_be_removed_changes_nothing(stocked):
 @pytest.mark.parametrize("command", [("remove", "app"), ("upgrade",)])
 def test_there_must_be_an_environment(stocked, command):
     assert stocked(*command, status=2).data["error"]["code"] == "not-an-environment"
+
+
+@pytest.mark.long
+def test_a_companion_that_came_with_a_package_goes_with_it(tiny):
+    tiny.add_package("torchvision", "0.21.0+cpu", requires=["torch==2.6.0"])
+    tiny.add_package("models", "1.0", requires=["torchvision"])
+    tiny.add_package("other", "1.0")
+    tiny("install", "torch")
+    for name in ("models", "other"):
+        tiny("add", name)
+    assert [each["name"] for each in tiny("list").data["packages"] if each["requested"]] == ["models", "other", "torch"]
+    tiny("remove", "other")
+    assert "torchvision" in tiny.installed()
+    tiny("remove", "models")
+    assert tiny.installed().keys() == {"torch"}

@@ -126,7 +126,7 @@ def test_environments_data_and_link_loops_are_skipped(read, tmp_path):
     data = {f"data/{number}.txt": "" for number in range(2001)}
     reading = read({"train.py": "import numpy", "venv/pyvenv.cfg": "", "venv/train.py": "import scipy", **data})
     assert asked(reading) == {"numpy"}
-    assert "Skipped 1 virtual environment(s) and 1 folder(s) of data." in reading.declared.notes
+    assert "Skipped 1 virtual environment and 1 data folder." in reading.declared.notes
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

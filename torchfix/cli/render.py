@@ -6,7 +6,7 @@ import itertools
 import re
 import socket
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -212,7 +212,8 @@ def show_locked(screen: Screen, result: LockResult) -> None:
     if result.changed:
         screen.command("Commit it, and install it with:", torchfix_command("sync"))
     else:
-        screen.heading("ok", "The lock is up to date")
+        is_one = result.lock and result.lock.is_file()
+        screen.heading("ok", f"{short_path(result.lock) if result.lock and is_one else 'The lock'} is up to date")
 
 
 def show_changed(screen: Screen, result: ChangeResult, named: Sequence[str] = ()) -> None:
@@ -256,15 +257,21 @@ def _what_changed(result: ChangeResult, named: Sequence[str]) -> str:
         return f"{place_of(result)} has {_some_of([*plan.builds, *others], len(plan.packages))}"
     clauses = []
     for verb in ("added", "changed", "reinstalled", "removed"):
-        changes = {canonicalize_name(change.name): change for change in plan.changes if _verb_of(change) == verb}
-        shown = [changes[name] for name in dict.fromkeys(chief) if name in changes] or changes.values()
+        changes = {str(canonicalize_name(change.name)): change for change in plan.changes if _verb_of(change) == verb}
         if changes:
-            clauses.append(f"{verb} {_some_of(list(map(_step_of, shown)), len(changes))}")
+            clauses.append(f"{verb} {_chief_of(changes, chief)}")
     if tools := [tool.label for tool in plan.tools if tool.in_environment]:
         clauses.append(f"added {join_words(tools)}")
     if not clauses:
         return ""
     return f"{place_of(result)}: {'; '.join(clauses)}"
+
+
+def _chief_of(changes: Mapping[str, ChangeInfo], chief: Sequence[str]) -> str:
+    shown = [changes[name] for name in dict.fromkeys(chief) if name in changes]
+    if not shown and len(changes) > _MOST_IN_A_SUMMARY:
+        return counted(len(changes), "package")
+    return _some_of(list(map(_step_of, shown or changes.values())), len(changes))
 
 
 def _verb_of(change: ChangeInfo) -> str:

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -213,6 +214,7 @@ def _fault(interpreter: Path, python: Python | None, kind: Kind) -> str | None:
 
 
 # ComfyUI's portable release spells its folder with one d.
+_SIGNS_OF_A_PROJECT = ("pyproject.toml", "requirements.txt", "environment.yml", "setup.py", ".git")
 _INSIDE_A_PROJECT = (".venv", "python_embeded", "python_embedded")
 
 
@@ -343,9 +345,32 @@ def active_prefix() -> Path | None:
 
 
 def default_prefix() -> Path | None:
-    """Return the active environment, or else ./env or ./.venv."""
-    local = (path.absolute() for path in (Path("env"), Path(".venv"), *_poetry_environments()) if kind_of(path))
-    return active_prefix() or next(local, None)
+    """Return the active environment, or else that of the working folder, or of the project that it lies in."""
+    return active_prefix() or next(filter(None, map(environment_of, project_folders())), None)
+
+
+def environment_of(folder: Path) -> Path | None:
+    """Return the environment that belongs to a folder: its env or .venv, or Poetry's for it."""
+    return next(filter(kind_of, (folder / "env", folder / ".venv", *_poetry_environments(folder))), None)
+
+
+def project_folders() -> Iterator[Path]:
+    """Yield the working folder, and then those above it that hold a project, up to the top of the repository.
+
+    A folder with another owner, such as /tmp, ends the search: anybody may have written there.
+    """
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        return  # The working folder has been deleted.
+    for folder in (here, *here.parents):
+        with contextlib.suppress(OSError):
+            if folder.stat().st_uid != here.stat().st_uid or (folder != here and folder.stat().st_mode & stat.S_ISVTX):
+                return
+        if folder == here or any(os.path.exists(folder / name) for name in _SIGNS_OF_A_PROJECT):
+            yield folder
+        if os.path.exists(folder / ".git"):
+            return
 
 
 def is_kernels(prefix: Path) -> bool:
@@ -406,7 +431,7 @@ def find_project(layout: Layout) -> ManagedProject | None:
     """Return the project whose lock decides what is installed in this environment."""
     if layout.kind == "system":
         return None
-    for folder in _project_folders(layout.prefix):
+    for folder in _folders_that_may_manage(layout.prefix):
         for tool, name in _LOCKS.items():
             locked = locked_versions(folder / name)
             if locked is not None and (folder / "pyproject.toml").is_file():
@@ -414,16 +439,13 @@ def find_project(layout: Layout) -> ManagedProject | None:
     return None
 
 
-def _project_folders(prefix: Path) -> Iterator[Path]:
+def _folders_that_may_manage(prefix: Path) -> Iterator[Path]:
     if prefix.name == ".venv":
         yield prefix.parent
-    try:
-        here = Path.cwd()
-    except FileNotFoundError:
-        return  # The working folder has been deleted.
     named = os.environ.get("UV_PROJECT_ENVIRONMENT")
-    if (named and (here / named).resolve() == prefix) or prefix.match(_poetry_name(here)):
-        yield here
+    for folder in project_folders():
+        if (named and (folder / named).resolve() == prefix) or prefix.match(_poetry_name(folder)):
+            yield folder
 
 
 def locked_versions(lock: Path) -> tuple[Origin, ...] | None:
@@ -453,12 +475,12 @@ def _poetry_name(folder: Path) -> str:
     return f"*-{base64.urlsafe_b64encode(digest).decode()[:8]}-py3.*"
 
 
-def _poetry_environments() -> Iterator[Path]:
-    """By default Poetry keeps this folder's environments in its cache. The newest comes first."""
-    if os.path.isfile("poetry.lock"):
+def _poetry_environments(folder: Path) -> Iterator[Path]:
+    """By default Poetry keeps a project's environments in its cache. The newest comes first."""
+    if os.path.isfile(folder / "poetry.lock"):
         cache = os.environ.get("POETRY_CACHE_DIR") or platformdirs.user_cache_dir("pypoetry", appauthor=False)
         home = Path(os.environ.get("POETRY_VIRTUALENVS_PATH") or Path(cache, "virtualenvs"))
-        yield from sorted(home.glob(_poetry_name(Path())), key=os.path.getmtime, reverse=True)
+        yield from sorted(home.glob(_poetry_name(folder)), key=os.path.getmtime, reverse=True)
 
 
 def job_variables(layout: Layout, variables: Mapping[str, str]) -> dict[str, str]:

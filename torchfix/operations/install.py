@@ -1,5 +1,6 @@
 """`install` and `add`: make an environment that meets a request, or add the request to one that exists."""
 
+import contextlib
 import os
 import sys
 from dataclasses import replace
@@ -19,8 +20,9 @@ from torchfix.environment.notebook import notebook_kernel
 from torchfix.inputs.dependency_files import find_project_file
 from torchfix.lockfiles.locks import LockFile
 from torchfix.model.environment import Environment, Layout
-from torchfix.model.errors import BadInputError, NoPlanError
+from torchfix.model.errors import BadInputError, NoPlanError, TorchfixError
 from torchfix.model.request import DEFAULT_SPECS, Request
+from torchfix.model.text import join_words
 from torchfix.operations.change import ways
 from torchfix.operations.change.job import Job, Outcome
 from torchfix.operations.change.opening import (
@@ -40,6 +42,7 @@ from torchfix.results import ChangeResult
 from torchfix.revisions import existing
 from torchfix.revisions.existing import with_torchs_manager, with_unrequested
 from torchfix.revisions.kept import python_beneath, torch_at_hand
+from torchfix.revisions.team import own_locks
 from torchfix.rules.host import command_line
 from torchfix.system.files import short_path
 
@@ -68,7 +71,23 @@ def add(context: Context, options: Options) -> ChangeResult:
     loaded, _ = load_source(context, options)
     with open_environment(context, live, options, loaded) as opened:
         opened = replace(opened, layout=opened.layout or layout_at(live))
-        return ways.finish(opened.job, meet(opened, Goal(opened.request, notes=loaded.notes), options, None))
+        outcome = meet(opened, Goal(opened.request, notes=loaded.notes), options, None)
+        _point_to_project(context, live, outcome)
+        return ways.finish(opened.job, outcome)
+
+
+def _point_to_project(context: Context, live: Path, outcome: Outcome) -> None:
+    """`add` edits no file, and a project with a lock is synced to its file."""
+    file = find_project_file(live.parent)
+    if file and outcome.plan and outcome.plan.changes:
+        with contextlib.suppress(TorchfixError):
+            locked = [lock.record.request.names for lock in own_locks(live.parent) if lock.record]
+            new = {package.name for package in outcome.plan.incoming}.intersection(outcome.request.names)
+            if locked and (names := sorted(new.difference(*locked))):
+                context.reporter.note(
+                    f"The next `torchfix sync` takes {join_words(names)} out again. "
+                    f"To keep that, list it in {short_path(file)} and run `torchfix lock`."
+                )
 
 
 def meet(opened: Opened, goal: Goal, options: Options, lock: LockFile | None) -> Outcome:

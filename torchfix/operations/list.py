@@ -36,7 +36,9 @@ def list_packages(context: Context, options: Options) -> ListResult:
     prefix, interpreter = locate(context, options.place)
     with partial_result(ListResult(prefix=prefix)):
         _, environment = inspect(context, layout_at(prefix, interpreter))
-    request = existing.remembered(environment) if environment.record else Request(())
+    request = Request(())
+    if environment.record:
+        request = existing.without_implied(existing.remembered(environment), environment)
     graph = DependencyGraph.of(environment, context.host.platform, request)
     stated = [line for line in (*request.stated, *_of_project(environment)) if _applies(line, graph)]
     asked = _by_package(graph, _askers(request, stated, environment))

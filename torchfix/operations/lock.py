@@ -8,8 +8,10 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchfix.context import Context
-from torchfix.environment.layout import locked_versions
-from torchfix.inputs.dependency_files import find_project_file
+from torchfix.environment.layout import environment_of, locked_versions, project_folders
+from torchfix.environment.record import read_record
+from torchfix.inputs.dependency_files import find_project_file, read_files
+from torchfix.inputs.values import Selection
 from torchfix.lockfiles.locks import LockFile
 from torchfix.machine.described import TargetSpec
 from torchfix.machine.pythons import is_version
@@ -18,6 +20,7 @@ from torchfix.model.errors import BadInputError, TorchfixError, contradiction
 from torchfix.model.machine import Machine, Python
 from torchfix.model.recipes import Recipes
 from torchfix.model.specs import holds, public_version, valid_requirements
+from torchfix.model.text import join_words
 from torchfix.operations.consent import in_this_folder, require_consent
 from torchfix.operations.plan import Member, Planning, agreeing, describe_team, holding, locks_for, on_python
 from torchfix.options import FALSE, TRUE, Options
@@ -59,6 +62,8 @@ def lock(context: Context, options: Options) -> LockResult:
             return LockResult(lock=earlier[0].path if len(earlier) == 1 else folder.absolute())
     if earlier:
         options = with_options_of(earlier[0], options)
+    else:
+        _introduce(context, options)
     with Cache(cache_dir()).in_use(), contextlib.ExitStack() as resources:
         members = list(Planning(context, options, resources).members_for(groups))
         upgraded = {str(canonicalize_name(name)) for name in options.upgrade}
@@ -70,12 +75,29 @@ def lock(context: Context, options: Options) -> LockResult:
         return _write(context, agreeing(context, kept), earlier, options)
 
 
+def _introduce(context: Context, options: Options) -> None:
+    """Say what a project's first lock leaves out, and that it is no other tool's."""
+    declared = read_files(options.file, extras=options.extra, groups=options.group)
+    asked = Selection.of(options.extra, options.group)
+    flags = [f"--extra {name}" for name in declared.extras if name not in asked.extras]
+    flags += [f"--group {name}" for name in declared.groups if name not in asked.groups]
+    if flags:
+        context.reporter.note(f"Not locked unless you add them: {join_words(flags, limit=6)}.")
+    other = other_tools_lock(options.file[0])
+    if other and other.suffix == ".lock":
+        context.reporter.note(
+            f"This writes a second lock, for `torchfix sync`, from the versions in {other.name}. "
+            f"To make {other.name} itself fit a GPU, run `torchfix repair`."
+        )
+
+
 def with_project_file(options: Options, verb: str) -> Options:
     """Return the options with this folder's dependency file, unless they name one."""
     file = next(iter(options.file), None) or find_project_file(Path())
     if file is None:
         message = f"This folder has no pyproject.toml, environment.yml or requirements.txt to {verb}"
-        raise BadInputError("bad-usage", message, "Name a file with -f.")
+        above = next(filter(find_project_file, project_folders()), None)
+        raise BadInputError("bad-usage", message, f"Run this in {above}." if above else "Name a file with -f.")
     return replace(options, file=options.file or (file,))
 
 
@@ -88,7 +110,7 @@ def require_up_to_date(context: Context, lock: LockFile, options: Options) -> No
     python = options.python or ""
     if is_version(python) and not f"{python}.".startswith(f"{lock.metadata.python}."):
         changes.append(f"it is not for Python {python}")
-    require_fresh(lock.path, changes)
+    require_fresh(lock.path, changes, options)
 
 
 def releases_in(lock: LockFile, recipes: Recipes) -> list[Origin]:
@@ -110,9 +132,11 @@ def _check_other_tools(context: Context, options: Options) -> LockResult:
 def _target_groups(context: Context, options: Options, earlier: Sequence[LockFile]) -> list[Targets]:
     """Whoever locks again must not drop the machines of the others."""
     spec = target_spec(options)
-    if spec or not earlier:
-        return find_target_groups(context, spec)
-    return [_targets_of(context, lock) for lock in earlier]
+    if earlier and not spec:
+        return [_targets_of(context, lock) for lock in earlier]
+    prefix = environment_of(options.file[0].parent)
+    record = read_record(prefix) if prefix else None
+    return [group.or_remembered(spec, record.targets if record else ()) for group in find_target_groups(context, spec)]
 
 
 def _targets_of(context: Context, lock: LockFile) -> Targets:
@@ -175,7 +199,7 @@ def _write(context: Context, members: Sequence[Member], earlier: Sequence[LockFi
         if path.exists():
             require_consent(context.reporter, f"replace {path.name}, which another tool wrote", yes=options.yes)
     described = [
-        _with_moves(lock, _earlier_versions(member, earlier, options), context.recipes)
+        _with_moves(lock, _earlier_versions(member, earlier, options), context.recipes, is_first=not earlier)
         for lock, member in zip(locks, members, strict=True)
     ]
     edits = [*locks.values(), *(Edit.of(lock.path, None) for lock in earlier if lock.path not in paths)]
@@ -192,7 +216,8 @@ def _write(context: Context, members: Sequence[Member], earlier: Sequence[LockFi
     )
 
 
-def _with_moves(lock: LockInfo, before: dict[str, str], recipes: Recipes) -> LockInfo:
+def _with_moves(lock: LockInfo, before: dict[str, str], recipes: Recipes, *, is_first: bool) -> LockInfo:
+    """Another tool's lock also has every group and the project itself, which a first lock does not remove."""
     if not before:
         return lock
     after = {recipes.python_name(package.name): package.version for package in lock.plan.packages}
@@ -201,6 +226,7 @@ def _with_moves(lock: LockInfo, before: dict[str, str], recipes: Recipes) -> Loc
         for name, version in after.items()
         if valid_requirements([f"{name}=={version}"]) and version != "0"
     }
-    moved = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
+    names = before.keys() & after.keys() if is_first else before.keys() | after.keys()
+    moved = sorted(name for name in names if before.get(name) != after.get(name))
     changes = tuple(ChangeInfo(name, lock.plan.route, before.get(name), after.get(name)) for name in moved)
     return replace(lock, plan=replace(lock.plan, changes=changes))

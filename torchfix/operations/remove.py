@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchfix.context import Context
-from torchfix.environment.layout import layout_at
+from torchfix.environment.layout import find_project, layout_at
 from torchfix.environment.modules import find_overlaps
 from torchfix.inputs.dependency_files import read_files
 from torchfix.model.environment import Environment
@@ -28,7 +28,7 @@ from torchfix.operations.change.opening import (
 from torchfix.operations.request import load_request
 from torchfix.options import Options
 from torchfix.results import ChangeResult
-from torchfix.revisions.existing import is_against
+from torchfix.revisions.existing import is_against, with_companions, without_implied
 from torchfix.rules.requirements import DependencyGraph, Package, closure, needs_of
 from torchfix.system.files import short_path
 from torchfix.verification.verify import inspect
@@ -47,7 +47,7 @@ def remove(context: Context, options: Options, names: tuple[str, ...]) -> Change
         served = [name for name in names if environment.substitute(canonicalize_name(name))]
         unwanted = installed_names(context, tuple(name for name in names if name not in served), environment)
         unwanted += tuple(map(canonicalize_name, served))
-        before = remembered_request(context, layout, opened.request)
+        before = without_implied(remembered_request(context, layout, opened.request), environment)
         lines = [line for file in options.file for line in _lines_of(file, before, environment)]
         request = _without_lines(_without(before, unwanted), lines)
         graph = DependencyGraph.of(environment, context.host.platform, before)
@@ -60,6 +60,7 @@ def remove(context: Context, options: Options, names: tuple[str, ...]) -> Change
         # What is wrong with a package that goes needs no fixing.
         gone = {package.name for package in leaving}
         base = replace(base, findings=tuple(finding for finding in base.findings if finding.package not in gone))
+        request = with_companions(request, environment, leaving=gone)
         outcome = ways.change(replace(job, base=base), base, request, options, also=leaving)
         if staying := [name for name in released if name not in {"torch", *gone} and graph.find(name)]:
             context.reporter.note(f"These stay, since something else needs or asked for them: {join_words(staying)}.")
@@ -151,8 +152,10 @@ def _leaving(
     leaving = graph.needed_only_by(named | (graph.find_all(released) - graph.find_all(spared)), spared)
     for package in sorted(named - leaving, key=str):
         if users := sorted(other.name for other in graph.dependents(package) if other not in leaving):
-            message = f"{package.name} cannot be removed, because {join_words(users)} need(s) it"
-            raise TorchfixError("package-needed", message, "Remove them together, or keep it.")
+            message = f"{package.name} cannot be removed, because it is needed by {join_words(users)}"
+            project = find_project(graph.environment.layout)
+            hint = f"Use `{project.tool} remove`." if project else "Remove them together, or keep it."
+            raise TorchfixError("package-needed", message, hint)
     # The dependencies of one that is replaced stay, since its alternative has much the same.
     for name in replaceable:
         leaving |= {Package(name, "pip"), *_unneeded_by_conda(graph, name)}

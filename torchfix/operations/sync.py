@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from torchfix.context import Context
-from torchfix.environment.layout import find_project, locked_versions, place_for_install, read_layout
+from torchfix.environment.layout import environment_of, find_project, locked_versions, place_for_install, read_layout
 from torchfix.inputs.dependency_files import read_files
 from torchfix.inputs.values import Selection
 from torchfix.lockfiles.locks import LockFile
@@ -36,7 +37,7 @@ from torchfix.revisions.team import (
     unmet_by,
     with_options_of,
 )
-from torchfix.system.files import read_toml
+from torchfix.system.files import read_toml, short_path
 from torchfix.system.urls import local_path
 from torchfix.targets import find_targets, target_spec
 from torchfix.verification.verify import Verdict, inspect
@@ -51,12 +52,14 @@ def sync(context: Context, options: Options) -> ChangeResult:
     project = layout and find_project(layout)
     if layout and project and {project.file, project.lock} & {file.resolve() for file in options.file}:
         options = _as_its_tool_would(context, options, project, layout)
+    if is_bare and not (layout or options.place):
+        _point_to_own_environment(context)
     if is_bare:
         options, loaded, lock = _load_project(context, options, is_managed=bool(project))
     else:
         loaded, lock = load_source(context, options)
         if lock:
-            require_fresh(lock.path, changes_since(lock, options))
+            require_fresh(lock.path, changes_since(lock, options), options)
     with open_environment(context, destination(context, options, loaded), options, loaded, lock) as opened:
         job = opened.job
         if opened.layout and _needs_rebuild(opened.layout, opened.request, lock):
@@ -71,6 +74,12 @@ def sync(context: Context, options: Options) -> ChangeResult:
         else:
             outcome = ways.create(job, _keeping_kind(goal, opened.layout), options)
         return ways.finish(job, outcome)
+
+
+def _point_to_own_environment(context: Context) -> None:
+    if other := environment_of(Path.cwd()):
+        place = short_path(other)
+        context.reporter.note(f"This makes ./env, beside the project's {place}. To sync that one, add `-p {place}`.")
 
 
 def _as_its_tool_would(context: Context, options: Options, project: ManagedProject, layout: Layout) -> Options:

@@ -10,7 +10,7 @@ from torchfix.context import Context
 from torchfix.environment.layout import kind_of, layout_at, locate, read_layout
 from torchfix.model.errors import TorchfixError
 from torchfix.model.finding import Finding
-from torchfix.model.text import join_words
+from torchfix.model.text import counted, join_words
 from torchfix.operations.change.job import open_workspace, require_unused
 from torchfix.operations.consent import require_consent, require_system_option
 from torchfix.operations.failures import partial_result
@@ -69,12 +69,19 @@ def _discard(context: Context, workspace: Workspace, options: Options) -> None:
 
 
 def _restore(context: Context, workspace: Workspace, options: Options) -> ChangeResult:
-    """A project's file and its lock belong together. If either was edited since, both stay as they are."""
+    """An environment that differs from its project's lock is soon given a mix of both builds, so they go together."""
     edits = [edit for edit in swap.edits_to_undo(workspace) if edit.before != edit.after]
     findings = []
-    if any(edit.is_overtaken for edit in edits):
+    if edits and options.no_edit:
         findings.append(_not_taken_back(edits))
         edits = []
+    elif any(edit.is_overtaken for edit in edits):
+        way_back = _not_taken_back(edits)
+        message = "The project has been edited since the repair, so `undo` cannot take its files back"
+        hint = f"Nothing was changed. {way_back.remedy} To restore only the environment, add --no-edit."
+        raise TorchfixError(
+            "changed-meanwhile", message, hint, [Finding("managed-project", message, way_back.evidence)]
+        )
     _require_nothing_built_on(context, workspace)
     paths = tuple(Path(edit.path) for edit in edits)
     places = join_words(map(short_path, (workspace.live, *paths)))
@@ -121,8 +128,10 @@ def _not_taken_back(edits: list[Edit]) -> Finding:
     hunks = [hunk for edit in edits if edit.path.endswith("pyproject.toml") for hunk in edit.hunks]
     sides = (side for hunk in hunks for side in (("-", hunk.old), ("+", hunk.new)))
     lines = [f"{sign} {line}" for sign, text in sides for line in text.splitlines() if line]
-    remedy = "Make that edit yourself, and lock again." if lines else "Lock again, or take it from version control."
-    summary = f"What torchfix wrote to {names} stays, because of later edits there"
+    sync = "poetry lock && poetry sync" if any(edit.path.endswith("poetry.lock") for edit in edits) else "uv sync"
+    step = "Make this edit" if lines else "Take the lock from version control"
+    remedy = f"{step}, and run `{sync}` before anything else."
+    summary = f"What torchfix wrote to {names} stays"
     return Finding("undo-incomplete", summary, tuple(lines), remedy, severity="warning")
 
 
@@ -140,7 +149,7 @@ def _not_restored(changed: list[str], cause: str) -> list[Finding]:
     return [
         Finding(
             "undo-incomplete",
-            f"{len(changed):,} file(s) were changed since, and are not as they were before",
+            f"Changed since, and not as before: {counted(len(changed), 'file')}",
             (f"{join_words(changed, limit=4)}.", cause),
             remedy="If they belong to a package, `torchfix repair --hashes` puts the published files back.",
             severity="warning",

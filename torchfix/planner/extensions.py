@@ -25,7 +25,7 @@ from torchfix.model.recipes import Extension, Recipes, allows
 from torchfix.model.redaction import redact
 from torchfix.model.request import Request, name_of
 from torchfix.model.specs import applying, bounds, on, parsed, version_of, within
-from torchfix.model.text import join_words
+from torchfix.model.text import counted, join_words
 from torchfix.planner import relaxing
 from torchfix.planner.facts import NO_LANE, Cause, Draft, Incompatibility, Lane, Lanes, Versions
 from torchfix.planner.goal import Goal, Setting
@@ -172,7 +172,7 @@ class ExtensionSupply:
             summary = f"{package.name} must be compiled, which takes roughly {_duration(minutes)}"
             evidence = (
                 f"No prebuilt file was taken for {draft.lane.torch} and Python {self.group.python.minor}.",
-                f"That is with {jobs} job(s) on this machine. The wheel is kept, so it is compiled only once.",
+                f"That is with {counted(jobs, 'job')} on this machine. The wheel is kept, so it is compiled only once.",
             )
             remedy = self._ways_to_prebuilt(package.name, draft.lane.torch)
             yield Finding("extension-compiled", summary, evidence, remedy, "warning", package=package.name)

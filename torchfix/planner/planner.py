@@ -379,7 +379,7 @@ class Planner:
     def _with_consent(self, goal: Goal, packages: Sequence[str], error: NeedsConsentError) -> Goal:
         """Ask once to run the source packages that are in the way. Raises NoPlanError if the user does not agree."""
         names = join_words(packages, limit=30)
-        question = f"What {names} require(s) is known only to its build code. Run that code?"
+        question = f"Only the build code of {names} knows the requirements. Run that code?"
         if goal.may_build or not (self._reporter.interactive and self._reporter.confirm(question)):
             raise error
         return replace(goal, may_build=True)

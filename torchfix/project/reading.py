@@ -20,7 +20,7 @@ from torchfix.model.project import Link, Project, Script, Use, weakest
 from torchfix.model.recipes import Recipes
 from torchfix.model.request import name_of
 from torchfix.model.specs import parsed
-from torchfix.model.text import join_words
+from torchfix.model.text import counted, join_words
 from torchfix.project.folder import Listing, Sources, last_change, list_files, unfetched_submodules
 from torchfix.project.stated import LocalPackage, Statements, instructions_in, local_package, repository_name
 from torchfix.rules.modules import is_standard, missing_module, places, providers_of, pythons_with
@@ -299,7 +299,7 @@ class _Reader:
         for uses in broken.values():
             yield self._own_module_missing(uses, submodules)
         if submodules:
-            summary = f"The submodule(s) {join_words(submodules, limit=5)} were not fetched, so their code was not read"
+            summary = f"Submodules that were not fetched could not be read: {join_words(submodules, limit=5)}"
             remedy = "Run `git submodule update --init --recursive`, and then this command again."
             yield Finding("module-missing", summary, (), remedy, "warning")
         builds = [file for file in self.sources.code if os.path.basename(file) == "setup.py" and file.count("/") < 5]
@@ -322,7 +322,7 @@ class _Reader:
     def _notes(self, lines: Sequence[Line], inferred: Sequence[Line]) -> Iterator[str]:
         code = self.sources.code
         scripts = join_words((script.file for script in self._scripts), limit=4)
-        yield f"Read {len(code):,} Python file(s)" + f", for {scripts}" * bool(scripts) + "."
+        yield f"Read {counted(len(code), 'Python file')}" + f", for {scripts}" * bool(scripts) + "."
         by_file = defaultdict(list)
         for line in (*lines, *self._direct):
             by_file[re.sub(r"(, line |:)\d+$", "", line.where)].append(line.text)
@@ -341,12 +341,13 @@ class _Reader:
                 modules = join_words((f"{use.top} ({use.where})" for use in left), limit=8)
                 yield f"{title}, and not asked for: {modules}."
         skipped = {
-            "file(s) that do not parse, but for their import lines": sum(bool(c.error) for c in code.values()),
-            "virtual environment(s)": self.listing.environments,
-            "folder(s) of data": self.listing.data_folders,
+            "virtual environment": self.listing.environments,
+            "data folder": self.listing.data_folders,
         }
-        if counts := [f"{count:,} {what}" for what, count in skipped.items() if count]:
+        if counts := [counted(count, what) for what, count in skipped.items() if count]:
             yield f"Skipped {join_words(counts)}."
+        if unparsed := sum(bool(each.error) for each in code.values()):
+            yield f"Read only the import lines of {counted(unparsed, 'file')} with a syntax error."
         yield from self.stated.notes
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,7 +53,7 @@ def merged(new: Request, environment: Environment) -> Request:
     known = {name_of(spec) for spec in kept}
     specs = [*kept, *(spec for spec in new.specs if name_of(spec) not in known or spec != name_of(spec))]
     # A package that an earlier file asked for stays, even if a constraint has replaced its pin.
-    specs += [name for name in (*old.names, *sorted(family)) if name not in set(map(name_of, specs))]
+    specs += [name for name in old.names if name not in set(map(name_of, specs))]
     limits = [line for line in old.constraints if not _is_superseded(line, old, new, family)]
     request = replace(
         new,
@@ -64,9 +64,25 @@ def merged(new: Request, environment: Environment) -> Request:
         python=None,
         route=environment.layout.route,
     )
+    request = with_companions(request, environment)
     if environment.record is None:
         return request
     return _with_remembered_options(request, environment.record.request, environment)
+
+
+def with_companions(request: Request, environment: Environment, leaving: Collection[str] = ()) -> Request:
+    """Name the installed torch family in a request, so that they move together."""
+    names = {build.name for build in environment.builds}.difference(request.names, leaving)
+    return replace(request, specs=(*request.specs, *sorted(names)))
+
+
+def without_implied(request: Request, environment: Environment) -> Request:
+    """Take out the companions that only `with_companions` named."""
+    if environment.record is None:
+        return request
+    lines = ("torch", *environment.record.request.specs, *request.typed, *(line.text for line in request.stated))
+    asked = set(map(name_of, lines))
+    return replace(request, specs=tuple(spec for spec in request.specs if spec in asked or not environment.build(spec)))
 
 
 def contradictions(new: Request, environment: Environment) -> Iterator[tuple[Stated, Stated]]:

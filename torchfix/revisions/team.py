@@ -146,8 +146,8 @@ def changes_since(lock: LockFile, options: Options) -> list[str]:
         return []
     before, after = ({*source.lines, *map(_as_flag, source.options)} for source in (then, now))
     return [
-        *(f"it lacks {line}" for line in sorted(after - before)),
-        *(f"it has {line}" for line in sorted(before - after)),
+        *(f"it was made without {line}" for line in sorted(after - before)),
+        *(f"it was made with {line}" for line in sorted(before - after)),
     ]
 
 
@@ -183,9 +183,11 @@ def _dropped_since(uv_lock: Path) -> list[str]:
     return sorted({need["name"] for need in own[0].get("dependencies", ())} - asked)
 
 
-def require_fresh(lock: Path, changes: Iterable[str]) -> None:
+def require_fresh(lock: Path, changes: Iterable[str], options: Options | None = None) -> None:
     """Raise if anything has changed since a lock was made."""
     if listed := join_words(changes):
-        command = {"uv.lock": "uv lock", "poetry.lock": "poetry lock"}.get(lock.name, "torchfix lock")
-        hint = f"Run `{command}` in the project's folder, with any --extra or --group. It keeps the other versions."
+        chosen = [f"--{name} {each}" for name in ("extra", "group") for each in getattr(options, name, ())]
+        own = " ".join(["torchfix lock", *chosen])
+        command = {"uv.lock": "uv lock", "poetry.lock": "poetry lock"}.get(lock.name, own)
+        hint = f"Run `{command}` in the project's folder. It keeps the other versions."
         raise TorchfixError("lock-stale", f"{short_path(lock)} is stale: {listed}", hint)

@@ -10,7 +10,7 @@ from torchfix.model.evidence import DriverReport, Shell
 from torchfix.model.finding import Drop, Finding
 from torchfix.model.machine import Gpu
 from torchfix.model.recipes import Recipes
-from torchfix.model.text import join_words
+from torchfix.model.text import counted, join_words
 from torchfix.rules.messages import match_error_code
 
 _NO_DEVICE = 100
@@ -157,7 +157,7 @@ def _hidden_by_variable(report: DriverReport) -> Finding | None:
     count = len(report.gpus)
     if not count or value is None or shows_a_gpu(value, count + sum(report.mig_instances), report.uuids):
         return None
-    evidence = f"CUDA_VISIBLE_DEVICES is {value!r}, and this machine has {count} GPU(s), numbered from 0."
+    evidence = f"CUDA_VISIBLE_DEVICES is {value!r}, and this machine has {counted(count, 'GPU')}, numbered from 0."
     finding = hides_every_gpu("CUDA_VISIBLE_DEVICES", evidence, windows=report.shell.is_windows)
     return replace(finding, remedy=_ASK_FOR_GPU) if report.job and not value[:1].isdigit() else finding
 

@@ -14,6 +14,7 @@ from torchfix.model.plan import Plan
 from torchfix.model.recipes import allows
 from torchfix.model.request import Request
 from torchfix.model.specs import device_packages, holds, valid_requirements
+from torchfix.model.text import counted
 
 Package = Remove
 """An installed package is named as its removal is: by its name and its manager."""
@@ -277,8 +278,8 @@ def check_drift(environment: Environment) -> Iterator[Finding]:
     evidence = lines[:_MOST_SHOWN]
     if len(lines) > _MOST_SHOWN:
         evidence.append(f"and {len(lines) - _MOST_SHOWN} more")
-    remedy = "To keep a package, add it with `torchfix install NAME`. `torchfix sync` removes what is not asked for."
-    summary = f"{len(lines)} package(s) differ from the environment's lock"
+    remedy = "To keep a package, add it with `torchfix add NAME`. `torchfix sync` removes what is not asked for."
+    summary = f"The environment differs from its lock in {counted(len(lines), 'package')}"
     yield Finding("lock-drift", summary, tuple(evidence), remedy, severity="warning")
 
 

@@ -25,6 +25,7 @@ from torchfix.environment.layout import BENEATH
 from torchfix.environment.record import FOLDER
 from torchfix.model.environment import Layout
 from torchfix.model.events import Reporter
+from torchfix.model.text import counted
 from torchfix.system.delete import delete_scratch, is_real_folder, mounts_in
 from torchfix.system.files import read_json, rename, replace_file, same_content, sha256_of, text_if_any, walk
 from torchfix.system.urls import local_path
@@ -171,7 +172,7 @@ def _keep(names: Sequence[str], workspace: Workspace, reporter: Reporter) -> Non
             source.parent.chmod(stat.S_IRWXU)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         rename(source, folder / name)
-    reporter.note(f"{len(names)} file(s) that only an older state of the environment held are now in {folder}")
+    reporter.note(f"Moved {counted(len(names), 'file')} that only an older state of the environment held to {folder}")
 
 
 def _keep_whole(tree: Path, workspace: Workspace, reporter: Reporter, reason: str) -> None:

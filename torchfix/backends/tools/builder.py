@@ -34,6 +34,7 @@ from torchfix.model.machine import Toolchain
 from torchfix.model.plan import LockedPackage, Plan
 from torchfix.model.recipes import Recipes
 from torchfix.model.redaction import redact
+from torchfix.model.text import counted
 from torchfix.model.variant import CPU, MPS, dotted
 from torchfix.rules.fit import capability
 from torchfix.rules.toolchain import including
@@ -140,7 +141,9 @@ class Builder:
             jobs = job_variables(package, gpu, self.tools.recipes)
             own = own_variables(package, gpu, self.tools.recipes)
             variables = build_variables(layout, self.stage, tool_variables) | dict(gpu) | jobs | own
-            tick = self._progress(f"Compiling {package.name} against the staged torch with {jobs['MAX_JOBS']} job(s)")
+            tick = self._progress(
+                f"Compiling {package.name} against the staged torch with {counted(int(jobs['MAX_JOBS']), 'job')}"
+            )
             try:
                 self.wheels.build(package, Installation(layout.interpreter, python, target, tick, variables))
             except StepFailedError as error:

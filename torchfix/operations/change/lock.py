@@ -23,7 +23,7 @@ from torchfix.model.redaction import redact
 from torchfix.model.request import Request, Stated
 from torchfix.model.specs import conda_name_of, valid_requirements
 from torchfix.operations.change.job import Job
-from torchfix.revisions.existing import fingerprints
+from torchfix.revisions.existing import fingerprints, without_implied
 from torchfix.revisions.replay import freeze
 from torchfix.revisions.team import source_of
 from torchfix.system.delete import delete_scratch
@@ -146,7 +146,10 @@ def _with_askers(job: Job, request: Request, environment: Environment) -> Reques
         dists = [installed_from(direct, environment) for direct in direct_lines([line.text])]
         stated += [Stated(dist.name, line.file, line.where) for dist in dists if dist and line.file]
     typed = [*request.typed, *(spec for spec in job.options.specs if spec in request.specs)]
-    return replace(request, stated=tuple(dict.fromkeys(stated)), typed=tuple(dict.fromkeys(typed)))
+    request = replace(request, stated=tuple(dict.fromkeys(stated)), typed=tuple(dict.fromkeys(typed)))
+    if job.base and not job.options.from_lock:
+        return without_implied(request, job.base.environment)
+    return request
 
 
 def remember(job: Job, plan: Plan, request: Request, staged: Environment) -> None:
