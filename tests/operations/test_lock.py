@@ -64,7 +64,7 @@ def test_a_bare_sync_installs_the_lock_and_refuses_a_stale_one(here):
     api.sync()
     assert here.installed() == {"torch": "2.6.0+cpu", "lib": "1.0", "tool": "1.0", "shared": "1.0"}
     assert next(each for each in api.list().packages if each.name == "lib").requested_by[0].line == 5
-    assert "lacks --extra other" in stale(api.sync, extra="other")
+    assert "without --extra other, and with --extra more" in stale(api.sync, extra="other")
     assert "not for Python 3.9" in stale(api.lock, check=True, python="3.9")
 
     project(here, "torch", "lib>=2", more=extras)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.torch_index import TINY_VISION
 from tests.support.trees import fingerprint
 
 
@@ -41,7 +42,7 @@ def test_what_cannot_be_removed_changes_nothing(stocked):
     stocked("install", "app")
     before = fingerprint(stocked.prefix)
     cases = [
-        ("lib", 1, "app need"),
+        ("lib", 1, "needed by app"),
         ("torch", 2, "cannot be removed"),
         ("ap", 2, "Did you mean app?"),
         ("app==1", 2, "only the name"),
@@ -59,7 +60,7 @@ def test_there_must_be_an_environment(stocked, command):
 
 @pytest.mark.long
 def test_a_companion_that_came_with_a_package_goes_with_it(tiny):
-    tiny.add_package("torchvision", "0.21.0+cpu", requires=["torch==2.6.0"])
+    tiny.add_package("torchvision", "0.21.0+cpu", {"torchvision/__init__.py": TINY_VISION}, requires=["torch==2.6.0"])
     tiny.add_package("models", "1.0", requires=["torchvision"])
     tiny.add_package("other", "1.0")
     tiny("install", "torch")

@@ -145,10 +145,9 @@ def changes_since(lock: LockFile, options: Options) -> list[str]:
     if now is None:
         return []
     before, after = ({*source.lines, *map(_as_flag, source.options)} for source in (then, now))
-    return [
-        *(f"it was made without {line}" for line in sorted(after - before)),
-        *(f"it was made with {line}" for line in sorted(before - after)),
-    ]
+    sides = {"without": after - before, "with": before - after}
+    clauses = [f"{word} {join_words(sorted(lines))}" for word, lines in sides.items() if lines]
+    return [f"it was made {', and '.join(clauses)}"] * bool(clauses)
 
 
 def _as_flag(setting: str) -> str:
