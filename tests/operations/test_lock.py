@@ -68,7 +68,7 @@ def test_a_bare_sync_installs_the_lock_and_refuses_a_stale_one(here):
     assert "not for Python 3.9" in stale(api.lock, check=True, python="3.9")
 
     project(here, "torch", "lib>=2", more=extras)
-    assert "lacks lib>=2" in stale(api.sync) and stale(api.sync, from_lock=".")
+    assert "without lib>=2" in stale(api.sync) and stale(api.sync, from_lock=".")
     here("lock", status=1, TORCHFIX_CHECK="1")
 
 
