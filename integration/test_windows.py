@@ -193,7 +193,10 @@ def test_gpus_are_found_among_windows_devices(wine, work, torchfix, devices, arc
     try:
         for key in keys:
             wine.run("reg", "add", rf"{key}\00000000", "/v", "ClassGUID", "/d", display, "/f", cwd=work)
-        planned = torchfix("plan", "torch", "--offline", "--json", status=None).data
+        # With an index that is named and not asked, the builds are those of the recipes.
+        planned = torchfix(
+            "plan", "torch", "--offline", "--json", "--torch-index", "http://127.0.0.1:1", status=None
+        ).data
     finally:
         for key in keys:
             wine.run("reg", "delete", key, "/f", cwd=work)
