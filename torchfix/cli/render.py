@@ -285,8 +285,10 @@ def _verb_of(change: ChangeInfo) -> str:
 
 
 def _step_of(change: ChangeInfo) -> str:
-    """A conda package's build is left out."""
+    """A conda package's build is left out, as is the version of a folder, which the plan does not know."""
     versions = dict.fromkeys(label.partition(" ")[0] for label in (change.before, change.after) if label)
+    if change.after == "0":
+        return change.name
     return f"{change.name} {' -> '.join(versions)}"
 
 

@@ -299,9 +299,11 @@ def difference(before: Iterable[str], after: Iterable[str]) -> list[str]:
 
 
 def change_line(name: str, before: str | None, after: str | None) -> str:
-    """Write one line of a diff of packages."""
+    """Write one line of a diff of packages. Version 0 is that of a folder or repository that is yet to be built."""
     if before is None:
-        return f"+ {name} {after}"
+        return f"+ {name} {after}".removesuffix(" 0")
+    if after == "0":
+        return f"~ {name} {before} (built again)"
     if after is None:
         return f"- {name} {before}"
     if before == after:
