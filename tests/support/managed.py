@@ -10,7 +10,7 @@ from uv import find_uv_bin
 from tests.support.tiny import Tiny, tiny_torch
 from tests.support.torch_index import TAGS, TINY_VISION
 from tests.support.wheels import wheel
-from torchfix.environment.layout import locked_versions
+from torchfix.environment.projects import locked_versions
 from torchfix.model.specs import holds
 
 MACHINE = ("--gpu", "RTX 4090", "--driver", "570")

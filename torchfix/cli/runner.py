@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from torchfix import api
 from torchfix.cli import render
-from torchfix.cli.render import show_error, show_report
+from torchfix.cli.bug_report import show_report
+from torchfix.cli.render import show_error
 from torchfix.cli.reporters import LOG, PlainReporter, Prompter, TerminalReporter
 from torchfix.cli.screen import Screen, error_screen, torchfix_command, unattended
 from torchfix.context import Context

@@ -1,34 +1,20 @@
-"""Finds the environment that a path, a name or an interpreter stands for, and where its parts are."""
+"""What kind of environment a folder is, and where its parts are."""
 
 import ast
-import base64
 import contextlib
-import hashlib
 import os
 import re
-import shlex
 import shutil
-import stat
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from pathlib import Path, PurePath
-from typing import Any, Protocol
+from pathlib import Path
 
-import platformdirs
-from packaging.utils import canonicalize_name
-
-from torchfix.environment.conda_meta import known_environments
-from torchfix.environment.notebook import ACTIVATIONS, notebook_kernel
-from torchfix.environment.probe import activated
-from torchfix.model.environment import Kind, Layout, ManagedProject, Origin
-from torchfix.model.errors import BadInputError, contradiction
-from torchfix.model.finding import Drop
+from torchfix.environment.notebook import notebook_kernel
+from torchfix.model.environment import Kind, Layout
+from torchfix.model.errors import BadInputError
 from torchfix.model.machine import Python
-from torchfix.model.settings import CondaSettings
-from torchfix.model.specs import any_marker
 from torchfix.model.variant import version_tuple
-from torchfix.system.files import nearest_existing, read_json, read_toml, replace_file, text_if_any
+from torchfix.system.files import replace_file, text_if_any
 from torchfix.system.process import run
 
 _LIB = re.compile(r"python(3\.\d+)(t?)")
@@ -214,16 +200,6 @@ def _fault(interpreter: Path, python: Python | None, kind: Kind) -> str | None:
 
 
 # ComfyUI's portable release spells its folder with one d.
-_SIGNS_OF_A_PROJECT = ("pyproject.toml", "requirements.txt", "environment.yml", "setup.py", ".git")
-_INSIDE_A_PROJECT = (".venv", "python_embeded", "python_embedded")
-
-
-class HasCondaSettings(Protocol):
-    """Conda's configuration is read only when a name has to be looked up."""
-
-    @property
-    def conda_settings(self) -> CondaSettings:
-        """The user's conda configuration."""
 
 
 def expand_home(path: str | Path) -> Path:
@@ -243,144 +219,6 @@ def real(path: Path) -> Path:
     return resolved
 
 
-def place_for_install(context: HasCondaSettings, prefix: Path | None, name: str | None) -> Path:
-    """Return where --prefix or --name puts an environment. The default is ./env."""
-    if prefix and name:
-        raise contradiction("--prefix", "--name")
-    if name:
-        return real(named_place(context, name))
-    return real(prefix or Path("env"))
-
-
-def places_to_offer() -> dict[Path, str]:
-    """List the likely places for an install, each with a label."""
-    usual = Path("env").absolute()
-    places = {usual: "add to it" if kind_of(usual) else "a new environment"}
-    active = active_prefix()
-    # Conda's base is always active, and torchfix's own environment is in use.
-    if active and kind_of(active) and not (active / "condabin").exists() and active != Path(sys.prefix):
-        places[active] = "add to the active environment"
-    return places
-
-
-def named_place(context: HasCondaSettings, name: str) -> Path:
-    """Return the conda environment with this name, or where conda would make it."""
-    settings = context.conda_settings
-    if name in ("base", "root"):
-        return _base(settings)
-    if not name or name.startswith(".") or set(name) & set("/\\:# "):
-        raise BadInputError("bad-usage", f"{name!r} cannot be a conda environment's name", "For a path, use --prefix.")
-    usual = [folder / name for folder in settings.envs_dirs]
-    return _existing(name, usual) or _first_writable(usual)
-
-
-def _base(settings: CondaSettings) -> Path:
-    if not settings.root:
-        raise BadInputError("no-environment", "Conda was not found, so there is no base", "Give another name.")
-    return settings.root
-
-
-def _existing(name: str, usual: list[Path]) -> Path | None:
-    registered = [place for place in known_environments() if place.parts[-2:] == ("envs", name)]
-    for place in (*usual, *registered):
-        if (place / "conda-meta").is_dir() or _has_workspace(place):
-            return place
-    return None
-
-
-def _first_writable(places: list[Path]) -> Path:
-    return next((place for place in places if os.access(nearest_existing(place), os.W_OK)), places[-1])
-
-
-def _has_workspace(prefix: Path) -> bool:
-    return (prefix.parent / ".torchfix" / prefix.name).is_dir()
-
-
-def locate(context: HasCondaSettings, place: str | Path | None) -> tuple[Path, Path | None]:
-    """Return the prefix, which need not exist, and the interpreter if one was named."""
-    if place is None:
-        place = default_prefix()
-    if place is None:
-        return python_at_hand()
-    path = expand_home(place)
-    if isinstance(place, str) and _may_be_a_name(place):
-        path = _look_up(context, place) or path
-    if os.path.lexists(path) and not path.is_dir():
-        return _around(path.absolute())
-    inside = (path / name for name in _INSIDE_A_PROJECT)
-    return real(next(filter(kind_of, (path, *inside)), path)), None
-
-
-def _may_be_a_name(text: str) -> bool:
-    """An environment in the working folder outranks a conda environment of the same name."""
-    if os.sep in text or "/" in text or text.startswith((".", "~")):
-        return False
-    path = Path(text)
-    return not (path.is_dir() and kind_of(path)) and not _has_workspace(path)
-
-
-def _look_up(context: HasCondaSettings, name: str) -> Path | None:
-    if name.startswith("python") and (program := shutil.which(name)):
-        return Path(program)
-    if " " in name:
-        return None
-    named = named_place(context, name)
-    if named.exists() or _has_workspace(named):
-        return named
-    return None
-
-
-def active_prefix() -> Path | None:
-    """Return the active environment. Of two nested activations, the one whose python comes first counts.
-
-    In a notebook it is the kernel's, as the variables there are those of the server.
-    """
-    if (kernel := notebook_kernel()) and not kernel.is_overridden:
-        return python_at_hand()[0]
-    active = [os.environ[name] for name in ACTIVATIONS if os.environ.get(name)]
-    if not active:
-        return None
-    python = shutil.which("python") or ""
-    return Path(min(active, key=lambda prefix: not python.startswith(prefix + os.sep)))
-
-
-def default_prefix() -> Path | None:
-    """Return the active environment, or else that of the working folder, or of the project that it lies in."""
-    return active_prefix() or next(filter(None, map(environment_of, project_folders())), None)
-
-
-def environment_of(folder: Path) -> Path | None:
-    """Return the environment that belongs to a folder: its env or .venv, or Poetry's for it."""
-    return next(filter(kind_of, (folder / "env", folder / ".venv", *_poetry_environments(folder))), None)
-
-
-def project_folders() -> Iterator[Path]:
-    """Yield the working folder, and then those above it that hold a project, up to the top of the repository.
-
-    A folder with another owner, such as /tmp, ends the search: anybody may have written there.
-    """
-    try:
-        here = Path.cwd()
-    except FileNotFoundError:
-        return  # The working folder has been deleted.
-    for folder in (here, *here.parents):
-        with contextlib.suppress(OSError):
-            if folder.stat().st_uid != here.stat().st_uid or (folder != here and folder.stat().st_mode & stat.S_ISVTX):
-                return
-        if folder == here or any(os.path.exists(folder / name) for name in _SIGNS_OF_A_PROJECT):
-            yield folder
-        if os.path.exists(folder / ".git"):
-            return
-
-
-def is_kernels(prefix: Path) -> bool:
-    """Say whether this is the environment of the notebook kernel in whose cell torchfix runs."""
-    kernel = notebook_kernel()
-    with contextlib.suppress(BadInputError):
-        return kernel is not None and _around(kernel.interpreter)[0] == prefix
-    return False
-
-
 def python_at_hand(name: str | None = None) -> tuple[Path, Path]:
     """Return the prefix and the interpreter of the named Python. The default is a notebook's, or else that on PATH."""
     names = [os.path.expanduser(name)] if name else ["python", "python3"]
@@ -390,19 +228,19 @@ def python_at_hand(name: str | None = None) -> tuple[Path, Path]:
         if not (name or os.path.isabs(program)):
             continue  # Windows looks in the working folder first.
         with contextlib.suppress(BadInputError):
-            return _around(Path(program).absolute())
+            return prefix_around(Path(program).absolute())
         # A version manager's shim, or Python 2.
         answer = run([program, "-I", "-c", "import sys; print(sys.executable)"], timeout=20)
         if answer.ok:
-            return _around(Path(answer.stdout.strip()))
+            return prefix_around(Path(answer.stdout.strip()))
     if name:
         raise BadInputError("bad-python", f"{name} is not a Python on this machine", "Give its path.")
     hint = "Name one: a path, a conda name or an interpreter."
     raise BadInputError("no-environment", "No environment is active, and there is no Python on PATH", hint)
 
 
-def _around(interpreter: Path) -> tuple[Path, Path]:
-    # A virtual environment's python is a link out of it, so links are followed only as a second resort.
+def prefix_around(interpreter: Path) -> tuple[Path, Path]:
+    """Return an interpreter's prefix, and the interpreter. A venv's is a link out of it, so links are followed last."""
     for program in (interpreter, interpreter.resolve()):
         if not program.name.startswith("python"):
             continue
@@ -422,94 +260,3 @@ def layout_at(prefix: Path, interpreter: Path | None = None) -> Layout:
     if prefix.exists():
         raise BadInputError("not-an-environment", f"{prefix} is not a Python environment", hint)
     raise BadInputError("not-an-environment", f"{prefix} does not exist", hint)
-
-
-_LOCKS = {"uv": "uv.lock", "poetry": "poetry.lock"}
-
-
-def find_project(layout: Layout) -> ManagedProject | None:
-    """Return the project whose lock decides what is installed in this environment."""
-    if layout.kind == "system":
-        return None
-    for folder in _folders_that_may_manage(layout.prefix):
-        for tool, name in _LOCKS.items():
-            locked = locked_versions(folder / name)
-            if locked is not None and (folder / "pyproject.toml").is_file():
-                return ManagedProject(tool, folder / name, locked)
-    return None
-
-
-def _folders_that_may_manage(prefix: Path) -> Iterator[Path]:
-    if prefix.name == ".venv":
-        yield prefix.parent
-    named = os.environ.get("UV_PROJECT_ENVIRONMENT")
-    for folder in project_folders():
-        if (named and (folder / named).resolve() == prefix) or prefix.match(_poetry_name(folder)):
-            yield folder
-
-
-def locked_versions(lock: Path) -> tuple[Origin, ...] | None:
-    """List the releases in a uv.lock, a poetry.lock or a pylock.toml. None means that it cannot be read."""
-    try:
-        data = read_toml(lock)
-        packages = data["packages"] if "lock-version" in data else data["package"]
-        return tuple(_locked_release(package) for package in packages if "version" in package)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-
-
-def _locked_release(package: Mapping[str, Any]) -> Origin:
-    markers = package.get("resolution-markers") or package.get("markers") or package.get("marker", "")
-    if isinstance(markers, dict):
-        # Poetry gives one for each group that needs one.
-        markers = [markers.get(group, "") for group in package["groups"]]
-    source = package.get("source", {})
-    index = source.get("registry") or source.get("url")
-    marker = markers if isinstance(markers, str) else any_marker(*markers)
-    return Origin(canonicalize_name(package["name"]), package["version"], index=index, marker=marker)
-
-
-def _poetry_name(folder: Path) -> str:
-    """Return a pattern for the names that Poetry gives the environments of the project in a folder."""
-    digest = hashlib.sha256(os.fsencode(os.path.normcase(os.path.realpath(folder)))).digest()
-    return f"*-{base64.urlsafe_b64encode(digest).decode()[:8]}-py3.*"
-
-
-def _poetry_environments(folder: Path) -> Iterator[Path]:
-    """By default Poetry keeps a project's environments in its cache. The newest comes first."""
-    if os.path.isfile(folder / "poetry.lock"):
-        cache = os.environ.get("POETRY_CACHE_DIR") or platformdirs.user_cache_dir("pypoetry", appauthor=False)
-        home = Path(os.environ.get("POETRY_VIRTUALENVS_PATH") or Path(cache, "virtualenvs"))
-        yield from sorted(home.glob(_poetry_name(folder)), key=os.path.getmtime, reverse=True)
-
-
-def job_variables(layout: Layout, variables: Mapping[str, str]) -> dict[str, str]:
-    """Return a job's variables: those of an activation, with the ones that conda keeps for the environment."""
-    state = read_json(layout.prefix / "conda-meta/state")
-    own = {}
-    if isinstance(state, dict) and isinstance(state.get("env_vars"), dict):
-        own = {name: str(value) for name, value in state["env_vars"].items()}
-    result = activated(layout, {**variables, **own})
-    result.pop("PYTHONHOME", None)
-    return result
-
-
-def without(variables: Mapping[str, str], drops: Iterable[Drop]) -> dict[str, str]:
-    """Return the variables with some unset, and some entries taken out of others."""
-    result = dict(variables)
-    for drop in drops:
-        entries = result.pop(drop.variable, "").split(os.pathsep)
-        kept = [entry for entry in entries if entry and PurePath(entry) != PurePath(drop.entry or entry)]
-        if kept:
-            result[drop.variable] = os.pathsep.join(kept)
-    return result
-
-
-def with_activation_scripts(layout: Layout, command: Sequence[str]) -> list[str]:
-    """Return a command that first runs the scripts which conda's packages and the user have added to the activation."""
-    scripts = sorted(layout.prefix.glob("etc/conda/activate.d/*.sh"))
-    if not scripts or sys.platform == "win32":
-        return list(command)
-    # What the scripts print must not get into the job's output.
-    lines = [f". {shlex.quote(str(script))} >&2" for script in scripts]
-    return [shutil.which("bash") or "/bin/sh", "-c", "\n".join([*lines, 'exec "$@"']), "torchfix", *command]

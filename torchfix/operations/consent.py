@@ -13,17 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from torchfix.context import Context
-from torchfix.environment.layout import (
-    active_prefix,
-    default_prefix,
-    expand_home,
-    kind_of,
-    locate,
-    named_place,
-    python_at_hand,
-    real,
-)
+from torchfix.environment.layout import expand_home, kind_of, python_at_hand, real
 from torchfix.environment.moved import was_made_here
+from torchfix.environment.places import active_prefix, default_prefix, locate, named_place
 from torchfix.inputs.pip_config import may_break_system_packages
 from torchfix.machine.pythons import is_version
 from torchfix.model.environment import Layout

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from torchfix.backends.pip.direct import requested_packages
 from torchfix.context import Context
 from torchfix.environment.inventory import Inventory, read_inventory
-from torchfix.environment.layout import find_project, layout_at, locate
+from torchfix.environment.layout import layout_at
+from torchfix.environment.places import locate
+from torchfix.environment.projects import find_project
 from torchfix.environment.record import record_in
 from torchfix.machine.described import TargetSpec
 from torchfix.model.environment import Environment, Layout

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchfix.context import Context
-from torchfix.environment.layout import layout_at, locate
+from torchfix.environment.layout import layout_at
+from torchfix.environment.places import locate
 from torchfix.explanation.explain import explain_texts
 from torchfix.inputs.values import LARGEST_LOG, read_input
 from torchfix.model.errors import BadInputError

@@ -11,7 +11,8 @@ from torchfix.catalog.pages import Link
 from torchfix.catalog.torch_wheels import own_files
 from torchfix.catalog.wheels import read_name, release_in
 from torchfix.context import Context
-from torchfix.environment.layout import layout_at, locate
+from torchfix.environment.layout import layout_at
+from torchfix.environment.places import locate
 from torchfix.environment.record import is_installed_from
 from torchfix.lockfiles.export_source import Export, direct_source, with_build_steps
 from torchfix.lockfiles.exports import WRITERS, left_out

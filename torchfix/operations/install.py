@@ -7,16 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchfix.context import Context
-from torchfix.environment.layout import (
-    default_prefix,
-    has_torch,
-    kind_of,
-    layout_at,
-    place_for_install,
-    places_to_offer,
-    real,
-)
+from torchfix.environment.layout import has_torch, kind_of, layout_at, real
 from torchfix.environment.notebook import notebook_kernel
+from torchfix.environment.places import default_prefix, place_for_install, places_to_offer
 from torchfix.inputs.dependency_files import find_project_file
 from torchfix.lockfiles.locks import LockFile
 from torchfix.model.environment import Environment, Layout

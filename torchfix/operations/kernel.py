@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torchfix.environment.inventory import Inventory
-from torchfix.environment.layout import is_kernels
 from torchfix.environment.notebook import notebook_kernel
+from torchfix.environment.places import is_kernels
 from torchfix.model.finding import Finding
 from torchfix.model.plan import Change
 from torchfix.model.text import join_words

@@ -12,7 +12,9 @@ from packaging.utils import canonicalize_name
 
 from torchfix.context import Context
 from torchfix.environment.conda_meta import users_pins
-from torchfix.environment.layout import find_project, layout_at, locate
+from torchfix.environment.layout import layout_at
+from torchfix.environment.places import locate
+from torchfix.environment.projects import find_project
 from torchfix.inputs.dependency_files import read_files
 from torchfix.model.environment import Environment
 from torchfix.model.errors import BadInputError

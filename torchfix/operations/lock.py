@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchfix.context import Context
-from torchfix.environment.layout import environment_of, locked_versions, project_folders
+from torchfix.environment.projects import environment_of, locked_versions, project_folders
 from torchfix.environment.record import read_record
 from torchfix.inputs.dependency_files import find_project_file, read_files
 from torchfix.inputs.values import Selection

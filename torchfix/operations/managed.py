@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from torchfix.backends.registry import Backends
 from torchfix.catalog.wheels import read_name
 from torchfix.context import Context
-from torchfix.environment.layout import locked_versions
+from torchfix.environment.projects import locked_versions
 from torchfix.inputs.tool_indexes import uv_table_in, workspace_members
 from torchfix.model.environment import Dist, Environment, ManagedProject, Origin
 from torchfix.model.errors import BadInputError, TorchfixError, TryAgainError, UnreachableError

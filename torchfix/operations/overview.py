@@ -4,7 +4,8 @@ import contextlib
 from dataclasses import replace
 
 from torchfix.context import Context
-from torchfix.environment.layout import default_prefix, has_torch, layout_at, python_at_hand
+from torchfix.environment.layout import has_torch, layout_at, python_at_hand
+from torchfix.environment.places import default_prefix
 from torchfix.model.errors import BadInputError
 from torchfix.operations.doctor import doctor
 from torchfix.options import Options

@@ -8,8 +8,9 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchfix.context import Context
-from torchfix.environment.layout import find_project, layout_at
+from torchfix.environment.layout import layout_at
 from torchfix.environment.modules import find_overlaps
+from torchfix.environment.projects import find_project
 from torchfix.inputs.dependency_files import read_files
 from torchfix.model.environment import Environment
 from torchfix.model.errors import BadInputError, TorchfixError

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from torchfix.backends.registry import Backends
 from torchfix.context import Context
-from torchfix.environment.layout import find_project, kind_of, layout_at, locate, named_place, real
+from torchfix.environment.layout import kind_of, layout_at, real
+from torchfix.environment.places import locate, named_place
+from torchfix.environment.projects import find_project
 from torchfix.inputs.pip_config import lists_torch
 from torchfix.inputs.projects import read_project_indexes
 from torchfix.inputs.request_builder import RequestBuilder

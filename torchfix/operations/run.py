@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchfix.context import Context
-from torchfix.environment.layout import job_variables, layout_at, locate, with_activation_scripts, without
+from torchfix.environment.jobs import job_variables, with_activation_scripts, without
+from torchfix.environment.layout import layout_at
+from torchfix.environment.places import locate
 from torchfix.model.environment import Layout
 from torchfix.model.errors import BadInputError, TorchfixError
 from torchfix.model.finding import Drop, Finding

@@ -7,7 +7,9 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchfix.context import Context
-from torchfix.environment.layout import environment_of, find_project, locked_versions, place_for_install, read_layout
+from torchfix.environment.layout import read_layout
+from torchfix.environment.places import place_for_install
+from torchfix.environment.projects import environment_of, find_project, locked_versions
 from torchfix.inputs.dependency_files import read_files
 from torchfix.inputs.values import Selection
 from torchfix.lockfiles.locks import LockFile

@@ -7,7 +7,8 @@ from pathlib import Path
 from torchfix.backends.registry import Backends
 from torchfix.backends.removal import keep_last_copies
 from torchfix.context import Context
-from torchfix.environment.layout import kind_of, layout_at, locate, read_layout
+from torchfix.environment.layout import kind_of, layout_at, read_layout
+from torchfix.environment.places import locate
 from torchfix.model.errors import TorchfixError
 from torchfix.model.finding import Finding
 from torchfix.model.text import counted, join_words

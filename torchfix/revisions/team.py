@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from torchfix.environment.layout import locked_versions
+from torchfix.environment.projects import locked_versions
 from torchfix.inputs.dependency_files import read_files
 from torchfix.inputs.request_builder import for_platform
 from torchfix.lockfiles.locks import NAMES, LockFile, LockSource, read_lock, unreadable

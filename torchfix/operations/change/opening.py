@@ -13,7 +13,8 @@ from packaging.utils import canonicalize_name
 from torchfix.backends.registry import Backends
 from torchfix.context import Context
 from torchfix.environment.inventory import read_inventory
-from torchfix.environment.layout import default_prefix, layout_at, place_for_install, read_layout, real
+from torchfix.environment.layout import layout_at, read_layout, real
+from torchfix.environment.places import default_prefix, place_for_install
 from torchfix.environment.record import record_in
 from torchfix.lockfiles.locks import BUNDLED_CHANNEL, LockFile
 from torchfix.model.environment import Environment, EnvironmentRecord, Layout

@@ -6,7 +6,7 @@ from dataclasses import replace
 from packaging.utils import canonicalize_name
 
 from torchfix.backends.pruning import note_plan
-from torchfix.environment.layout import find_project
+from torchfix.environment.projects import find_project
 from torchfix.model.errors import BuildFailedError, NoPlanError, StepFailedError, TorchfixError
 from torchfix.model.finding import AsOf, Finding, LeaveOut, Refetch, of_kind, ordered
 from torchfix.model.plan import Plan
