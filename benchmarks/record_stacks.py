@@ -29,7 +29,7 @@ from torchfix.targets import find_targets
 
 FOLDER = Path(__file__).parent.parent / "tests/planner/recorded"
 FAMILY = ("torch", "torchvision", "torchaudio")
-DECIDING = {*FAMILY, "numpy", "ctranslate2"}
+DECIDING = {*FAMILY, "numpy", "ctranslate2", "huggingface-hub"}
 LEFT_OUT = ("sglang", "jax[cuda12]")
 """Their plans rest on dozens of other packages."""
 PYTHON = Python("3.11.9")
