@@ -16,6 +16,7 @@ from integration.support.channels import Channel
 from integration.support.tools import python, remove, sh
 from tests.support.tools import BUILD_REQUIREMENTS, Project, add_compiler, add_ffmpeg, add_nvcc, decoder_wheel
 from tests.support.torch_index import TINY_NUMPY
+from torchfix.transaction.workspace import SEAL
 
 CHANGES = {
     "install": ("install", "pytorch=2.0.0=cpu_generic*", "numpy<2", "--replace"),
@@ -147,6 +148,9 @@ class Trial:
         if not self.env.exists():
             return "absent"
         now = listing(self.env)
+        # An undo tree becomes live with its list of files, which the end of that run or the next one deletes.
+        if (self.workspace / "env/journal.json").exists():
+            now.pop(SEAL, None)
         # Both of these have been seen to compute.
         return "old" if now == self.old else "new" if _shape(now) == self.new else "mixed"
 
