@@ -201,7 +201,7 @@ def test_undo_names_an_edit_that_reached_the_undo_tree_of_an_earlier_release(tin
         link_as_before(tiny, prefix, os.link)
     edit(tiny.site / "dep/config.yaml")
     (finding,) = tiny("undo", "env").data["findings"]
-    assert finding["summary"].startswith("1 file") and "dep/config.yaml" in finding["evidence"][0]
+    assert finding["summary"].endswith(": 1 file") and "dep/config.yaml" in finding["evidence"][0]
     edit(tiny.site / "dep/__init__.py")
     assert edited_in(in_cache(tiny)) == ["config.yaml"]
 

@@ -339,6 +339,11 @@ class Indexes:
             return origin
         return replace(origin, index=index.url, is_flat=index.is_flat)
 
+    def is_from_elsewhere(self, project: str, file: Artifact) -> bool:
+        """Say whether a file is from PyTorch's index or an extension's host. `default_links` has only its namesakes."""
+        index = self._listed_by.get(file.url)
+        return index is not None and index not in self.in_use and not self._is_bound(project)
+
     def _find_index(self, name: str, file: Artifact) -> Index | None:
         """The resolver had the indexes as one pool. What no other has is from the main one, which need not be asked."""
         others = [index for index in self.in_use if index.kind != "main"]

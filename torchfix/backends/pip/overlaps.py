@@ -133,8 +133,7 @@ class Overlaps:
 
     def _listable(self, package: LockedPackage, platform: str) -> LockedPackage:
         """A source archive does not say what it installs, but its release's wheel for another Python does."""
-        is_source = package.artifact and package.artifact.kind == "sdist"
-        release = self._releases.find(package.name, package.version) if is_source else None
+        release = self._releases.of_source(package)
         wheel = release.wheel_on(platform) if release else None
         return replace(package, artifact=wheel) if wheel else package
 

@@ -101,6 +101,13 @@ class Releases:
         wanted = _public_version(version)
         return next((release for release in self.of(name) if release.version == wanted), None)
 
+    def of_source(self, package: LockedPackage) -> Release | None:
+        """Return the release of a package that is to be built from one of these indexes' source archives."""
+        file = package.artifact
+        if file is None or file.kind != "sdist" or self._indexes.is_from_elsewhere(package.name, file):
+            return None
+        return self.find(package.name, package.version)
+
     def allowed_by(self, name: str, specifier: SpecifierSet) -> list[Release]:
         """List the releases that a specifier allows, newest first. Pre-releases count only if it names one."""
         prereleases = bool(specifier.prereleases)

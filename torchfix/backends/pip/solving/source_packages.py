@@ -135,8 +135,7 @@ class SourcePolicy:
         return self._releases.allowed_by(canonicalize_name(error.requirement.name), error.requirement.specifier)[:1]
 
     def _from_source(self, packages: Iterable[LockedPackage]) -> list[Release]:
-        sources = [package for package in packages if package.artifact and package.artifact.kind == "sdist"]
-        return list(filter(None, (self._releases.find(package.name, package.version) for package in sources)))
+        return list(filter(None, map(self._releases.of_source, packages)))
 
     def _wheels_instead(self, sources: Iterable[Release], problem: Problem, step: _Step) -> dict[str, str]:
         """Return a constraint for each of these source releases that a wheel should replace."""
