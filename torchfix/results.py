@@ -266,6 +266,8 @@ class ListedPackage:
     needed_by: tuple[str, ...]
     held_by: tuple[RequirementInfo, ...]
     """The requirements that set an upper limit on its version."""
+    unmet: tuple[RequirementInfo, ...]
+    """The lines of files that its version does not meet, as after --relax."""
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,9 @@ def test_a_pin_that_gave_way_holds_again(stocked):
     stocked("add", "-f", later, status=1)
     stocked("add", "-f", later, "--relax")
     assert stocked.installed()["lib"] == "2.0" and not listed(stocked)["lib"]["held_by"]
+    assert "lib 2.0 does not meet lib<2 (./main/requirements.txt:2)" in stocked.text("list").stdout
     stocked("remove", "-f", "later")
-    assert stocked.installed()["lib"] == "1.0"
+    assert stocked.installed()["lib"] == "1.0" and not listed(stocked)["lib"]["unmet"]
 
     stocked("remove", "-f", "main")
     assert stocked.installed().keys() == {"torch"}

@@ -501,6 +501,8 @@ def show_list(screen: Screen, result: ListResult) -> None:
     for package in sorted(result.packages, key=lambda package: not package.requested):
         rows.append((package.name, package.version, _why_installed(package), join_words(package.held_by, limit=4)))
     screen.table(rows, header=("Package", "Version", "Asked for by", "Held back by"))
+    for package in (package for package in result.packages if package.unmet):
+        screen.heading("warning", f"{package.name} {package.version} does not meet {join_words(package.unmet)}")
     if result.environment and result.environment.kind == "system":
         return
     screen.line()

@@ -26,7 +26,7 @@ from torchfix.options import Options
 from torchfix.results import EnvironmentInfo, ListedPackage, ListResult, RequirementInfo
 from torchfix.revisions import existing
 from torchfix.revisions.exact import installed_versions
-from torchfix.rules.requirements import DependencyGraph, Package, bare, closure, conda_dependencies
+from torchfix.rules.requirements import DependencyGraph, Package, bare, closure, conda_dependencies, is_met
 from torchfix.verification.verify import inspect
 
 _Named = Iterator[tuple[str, RequirementInfo]]
@@ -45,6 +45,8 @@ def list_packages(context: Context, options: Options) -> ListResult:
     stated = [line for line in (*request.stated, *_of_project(environment)) if _applies(line, graph)]
     asked = _by_package(graph, _askers(request, stated, environment))
     limits = _by_package(graph, chain(_limits(request, stated, graph), _conda_limits(request, environment)))
+    outside = [line for line in stated if not is_met(parsed(line.text), environment)]
+    unmet = _by_package(graph, ((name_of(line.text), _in_file(line)) for line in outside))
     versions = {Package(dist.name, "system"): dist.version for dist in environment.dists}
     versions |= installed_versions(environment)
     packages = [
@@ -55,7 +57,8 @@ def list_packages(context: Context, options: Options) -> ListResult:
             requested=bool(asked[package]),
             requested_by=tuple(asked[package]),
             needed_by=tuple(sorted({other.name for other in graph.dependents(package)})),
-            held_by=tuple(limits[package]),
+            held_by=tuple(need for need in limits[package] if need not in unmet[package]),
+            unmet=tuple(unmet[package]),
         )
         for package in sorted(graph.needs, key=lambda package: package.name)
     ]
