@@ -160,3 +160,37 @@ def test_a_subfolder_finds_the_projects_environment_but_not_past_a_repository(he
     (inner.parent / ".git").mkdir()
     with pytest.raises(api.BadInputError, match="No environment is active"):
         api.add("tool", yes=True)
+
+
+def test_a_gpu_that_the_locks_torch_cannot_serve_gets_the_nearest_that_the_project_allows(here, monkeypatch):
+    monkeypatch.delenv("TORCHFIX_CPU")
+    here.add_torch("2.6.0", "cu126", "sm_70")
+    project(here, "torch>=2", "lib")
+    api.lock(gpu="V100")
+    here.add_package("lib", "2.0")
+    for version in ("2.7.0", "2.8.0"):
+        here.add_torch(version, "cu128", "sm_120")
+    plan = api.sync(gpu="RTX 5090", dry_run=True).plan
+    assert plan.torch == "2.7.0" and api.PackageInfo("lib", "1.0") in plan.packages
+    assert "The lock's torch 2.6.0 has no build that fits" in plan.reasons[0]
+
+    project(here, "torch<2.7", "lib")
+    api.lock()
+    with pytest.raises(api.NoPlanError) as raised:
+        api.sync(gpu="RTX 5090", dry_run=True)
+    assert "--relax" in raised.value.hint
+
+
+def test_what_another_build_of_torch_needs_moves_in_the_lock_but_not_in_the_project(here, monkeypatch):
+    monkeypatch.delenv("TORCHFIX_CPU")
+    here.add_torch("2.6.0", "cu126", "sm_70", requires=["lib"])
+    here.add_torch("2.6.0", "cu128", "sm_120", requires=["lib>=2"])
+    project(here, "torch", "lib")
+    api.lock(gpu="V100")
+    here.add_package("lib", "2.0")
+    assert api.PackageInfo("lib", "2.0") in api.sync(gpu="RTX 5090", dry_run=True).plan.packages
+
+    project(here, "torch", "lib<2")
+    api.lock()
+    with pytest.raises(api.NoPlanError):
+        api.sync(gpu="RTX 5090", dry_run=True)

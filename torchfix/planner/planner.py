@@ -18,6 +18,7 @@ from torchfix.model.finding import Finding, Pin
 from torchfix.model.machine import Python
 from torchfix.model.plan import Plan, outline
 from torchfix.model.request import Request, name_of
+from torchfix.model.specs import bounds, on, parsed
 from torchfix.model.text import join_words
 from torchfix.model.variant import version_tuple
 from torchfix.planner import extensions, projects, reasons, relaxing
@@ -411,6 +412,8 @@ class Planner:
         is_project = goal.request.project is not None and obstacle.scope != "host"
         if is_project and (looser := projects.before_loosening(goal, obstacle, packages, self.setting.recipes.family)):
             return _Way(obstacle, looser, needs_consent=False)
+        if not found and (unlocked := _without_locked_torch(goal, self.setting.recipes.family)):
+            return _Way(obstacle, unlocked, needs_consent=False)
         if found:
             obstacle, relaxation = self._dead_end(found, obstacle, packages)
         if found and is_project and not (relaxation and relaxation.moves):
@@ -495,6 +498,20 @@ class Planner:
             remedy = "Another Python may have a build that fits: `torchfix install --replace --python X.Y`."
         evidence = (*finding.evidence, *ways_round(setting.machines, setting.recipes))
         return replace(finding, evidence=evidence, remedy=remedy), relaxation
+
+
+def _without_locked_torch(goal: Goal, family: Collection[str]) -> Goal | None:
+    """Trade a lock's versions of the torch family for the nearest that fit. The project's own limits stay."""
+    request = goal.request
+    freed = set(request.movable).intersection(family)
+    pins = [line for line in request.constraints if name_of(line) in freed]
+    versions = [version for pin in on("torch", map(parsed, pins)) for version in bounds(pin.specifier)]
+    if not versions:
+        return None
+    constraints = tuple(line for line in request.constraints if line not in pins)
+    request = replace(request, constraints=constraints, movable=tuple(sorted(set(request.movable) - freed)))
+    note = f"The lock's torch {max(versions)} has no build that fits, so the nearest that does is taken."
+    return replace(goal, request=request, near=max(versions)).with_note(note)
 
 
 def _search(scene: Scene, resolver: BackendResolver) -> _Searched | None:

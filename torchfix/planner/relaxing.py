@@ -331,7 +331,10 @@ def moves_only_torchs_stack(request: Request, relaxation: Relaxation, recipes: R
     for build in relaxation.candidate.builds:
         stack.update(canonicalize_name(need.name) for need in valid_requirements(build.requires or ()))
     moved = {*request.specs, *request.constraints} - {*relaxed.specs, *relaxed.constraints}
-    return bool(moved) and set(map(name_of, moved)) <= stack.intersection(request.movable)
+    # Where a lock's version stands beside a requirement, that requirement is the project's own.
+    locked = {name_of(line) for line in request.constraints if "==" in line}
+    own = {spec for spec in request.specs if name_of(spec) in locked}
+    return bool(moved) and moved.isdisjoint(own) and set(map(name_of, moved)) <= stack.intersection(request.movable)
 
 
 def _ladders(request: Request, recipes: Recipes) -> dict[str, _Ladder]:
