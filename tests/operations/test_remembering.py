@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.trees import fingerprint
+from tests.support.wheels import sdist
 from torchfix.model.codec import encode
 from torchfix.transaction.workspace import Edit
 
@@ -125,3 +126,34 @@ def test_a_record_that_was_added_to_is_not_kept_as_a_file_of_the_users(shop):
     assert not shop("add", "side<99").data["changed"]
     shop("install", "torch==2.5.1", "--no-undo")
     assert not (shop.folder / ".torchfix/env/kept").exists()
+
+
+def test_the_extra_of_a_package_from_a_file_is_installed_and_remembered(shop):
+    shop.add_package("setuptools", "80.0")
+    archive = shop.add(sdist("mine", "1.0", requires=['low; extra == "train"']))
+    shop("install", "torch", archive, "--cpu")
+    assert "low" in shop("add", f"{archive}[train]").packages
+    shop("add", "top")
+    shop("remove", "top")
+    assert shop.installed().keys() == {"torch", "mine", "low"}
+
+
+def test_a_pin_that_was_relaxed_for_a_plugin_holds_again_when_that_goes(shop):
+    shop.add_package("low", "2.0")
+    shop.add_package("greedy", "1.0", requires=["low>=2"])
+    write(shop, app="low<2\n", plugin="greedy\n")
+    shop("install", "-f", "app.txt", "--cpu")
+    assert "low<2 is in app.txt, line 1." in shop("add", "-r", "plugin.txt", status=1).errors[0]["evidence"]
+    shop("add", "-r", "plugin.txt", "--relax")
+    shop("remove", "-r", "plugin.txt")
+    assert shop.installed() == {"torch": "2.6.0+cpu", "low": "1.0"}
+
+
+def test_only_a_success_changes_the_record_and_its_own_lock_does_not(shop):
+    write(shop, app="low<2\n")
+    shop("install", "-f", "app.txt", "--cpu")
+    before = fingerprint(shop.prefix)
+    shop("add", "low<3", "--lock", "app.txt", status=2)
+    assert "is a file" in shop("add", "low<3", "-c", "app.txt", status=2).data["error"]["message"]
+    shop("sync", "--from-lock", "env/torchfix-meta")
+    assert fingerprint(shop.prefix) == before

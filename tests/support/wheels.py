@@ -46,9 +46,9 @@ def wheel(name, version, files=None, **settings):
     return write_wheel(content, name, version, files, **settings), content.getvalue()
 
 
-def sdist(name, version, code="", on_import=""):
+def sdist(name, version, code="", on_import="", requires=()):
     """It is its own build backend, which runs `code` where setuptools runs a setup.py, and hands over a wheel."""
-    file, built = wheel(name, version)
+    file, built = wheel(name, version, requires=requires)
     backend = f"""import os, shutil
 {on_import}
 def build_wheel(folder, *arguments, **settings):

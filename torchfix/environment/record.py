@@ -27,7 +27,7 @@ def record_data(record: EnvironmentRecord) -> dict[str, Any]:
     )
     data: dict[str, Any] = {"format": FORMAT, "torchfix": __version__, **encode(_with_addresses(record, redact))}
     # These belong to one run, and variables may be secrets.
-    for key in ("hashes", "variables"):
+    for key in ("hashes", "variables", "files"):
         del data["request"][key]
     for target in data["targets"]:
         del target["findings"]

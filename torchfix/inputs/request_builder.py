@@ -21,6 +21,7 @@ from torchfix.model.settings import Index
 from torchfix.model.specs import (
     all_markers,
     any_marker,
+    as_requirement,
     contradict,
     holds,
     parsed,
@@ -146,6 +147,7 @@ class RequestBuilder:
         lines = self._without_contradictions(all_lines)
         python, python_range = python_of(line.text for line in lines)
         specs = [line.text for line in lines if name_of(line.text) != "python"]
+        for_conda = _as_requirements(line for line in declared.conda if line.text in conda.other_specs)
         return Request(
             with_torch(specs),
             python=python,
@@ -162,7 +164,7 @@ class RequestBuilder:
             hashes=self._hashes(),
             variables=tuple(f"{name}={value}" for name, value in declared.variables.items()),
             movable=_movable([*lines, *declared.constraints]),
-            stated=(*_stated(all_lines), *_stated(declared.constraints, is_constraint=True)),
+            stated=(*_stated([*all_lines, *for_conda]), *_stated(declared.constraints, is_constraint=True)),
         )
 
     def _pip_requirements(self) -> list[Line]:
@@ -304,6 +306,10 @@ def _movable(lines: Sequence[Line]) -> tuple[str, ...]:
     limited = [line for line in lines if parsed(line.text).specifier]
     by_user = _names(line for line in limited if not line.is_locked)
     return tuple(sorted(_names(limited) - by_user))
+
+
+def _as_requirements(conda_lines: Iterable[Line]) -> list[Line]:
+    return [replace(line, text=text) for line in conda_lines if (text := as_requirement(line.text))]
 
 
 def _stated(lines: Iterable[Line], *, is_constraint: bool = False) -> tuple[Stated, ...]:

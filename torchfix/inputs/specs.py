@@ -219,6 +219,7 @@ def with_typed(files: Request, typed: Request) -> Request:
     request = replace(
         _with_typed_python(files, typed),
         specs=with_torch([*specs, *typed.specs]),
+        typed=typed.specs,
         overrides=tuple(line for line in files.overrides if name_of(line) not in outranked),
         conda_specs=(*files.conda_specs, *typed.conda_specs),
         conda_builds=(*files.conda_builds, *typed.conda_builds),

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
+from pathlib import PurePath
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from torchfix.model.project import Project
-from torchfix.model.redaction import redact
 from torchfix.model.variant import Variant
 
 DEFAULT_SPECS = ("torch", "torchvision", "numpy")
@@ -18,6 +19,13 @@ DEFAULT_SPECS = ("torch", "torchvision", "numpy")
 def name_of(spec: str) -> str:
     """Return the normalized package name of a PEP 508 requirement."""
     return canonicalize_name(Requirement(spec).name)
+
+
+def unpinned(spec: str) -> str:
+    """Return a requirement with its extras and its marker, for any version from any place."""
+    need = Requirement(spec)
+    need.name, need.specifier, need.url = name_of(spec), SpecifierSet(), None
+    return str(need)
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,12 @@ class Stated:
     where: str
     """The file and the line, for messages."""
     is_constraint: bool = False
+
+    @property
+    def is_included(self) -> bool:
+        """Whether the line is in another file than the one that was named."""
+        name, _, number = self.where.rpartition(", line ")
+        return number.isdigit() and PurePath(name).name != PurePath(self.file).name
 
 
 @dataclass(frozen=True)
@@ -70,17 +84,24 @@ class Request:
     stated: tuple[Stated, ...] = ()
     """The specs and constraints that come from files."""
     typed: tuple[str, ...] = ()
-    """The specs that were also asked for without a file."""
+    """The specs that were asked for without a file."""
+    files: tuple[str, ...] = ()
+    """The absolute paths of the dependency files that this run has read. They are not stored."""
     project: Project | None = None
     """The folder whose code the environment is to run. It is not stored."""
 
     @property
     def without_files(self) -> tuple[str, ...]:
         """The specs that would stand if every file were taken away."""
-        from_files = {line.text for line in self.stated}
-        unstated = (spec for spec in self.specs if redact(spec) not in from_files)
-        typed = (spec if spec in self.specs else name_of(spec) for spec in self.typed if name_of(spec) in self.names)
+        from_files = {name_of(line.text) for line in self.stated if not line.is_constraint}
+        unstated = (spec for spec in self.specs if name_of(spec) not in from_files)
+        typed = (spec if spec in self.specs else unpinned(spec) for spec in self.typed if name_of(spec) in self.names)
         return tuple(dict.fromkeys((*typed, *unstated)))
+
+    @property
+    def askers(self) -> tuple[str, ...]:
+        """Every requirement that was typed or that a file has, whether or not its pin is in force."""
+        return (*self.typed, *(line.text for line in self.stated if not line.is_constraint))
 
     @property
     def lasting_constraints(self) -> tuple[str, ...]:

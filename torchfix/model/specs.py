@@ -329,6 +329,12 @@ def conda_range(text: str) -> str | None:
     return None if specifier is None else str(specifier)
 
 
+def as_requirement(conda_spec: str) -> str | None:
+    """Return a conda spec's name and versions as a PEP 508 requirement. None if the name cannot be one."""
+    line = conda_name_of(conda_spec) + (conda_range(conda_spec) or "")
+    return line if valid_requirements([line]) else None
+
+
 def torch_range(depends: Iterable[str]) -> str | None:
     """Return the versions of pytorch that a package's dependencies allow."""
     ranges = (conda_range(line) for line in depends if line.split()[0] == "pytorch")

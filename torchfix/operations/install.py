@@ -14,7 +14,7 @@ from torchfix.inputs.dependency_files import find_project_file
 from torchfix.lockfiles.locks import LockFile
 from torchfix.model.environment import Environment, Layout
 from torchfix.model.errors import BadInputError, NoPlanError, TorchfixError
-from torchfix.model.request import DEFAULT_SPECS, Request
+from torchfix.model.request import DEFAULT_SPECS, Request, Stated
 from torchfix.model.text import join_words
 from torchfix.operations.change import ways
 from torchfix.operations.change.job import Job, Outcome
@@ -32,7 +32,7 @@ from torchfix.operations.consent import require_trust
 from torchfix.options import Options
 from torchfix.planner.goal import Goal
 from torchfix.results import ChangeResult
-from torchfix.revisions import existing
+from torchfix.revisions import existing, memory
 from torchfix.revisions.existing import with_torchs_manager, with_unrequested
 from torchfix.revisions.kept import python_beneath, torch_at_hand
 from torchfix.revisions.team import own_locks
@@ -172,7 +172,7 @@ def _add_to(job: Job, layout: Layout, goal: Goal, options: Options) -> Outcome:
     job, base = examined(job, layout, goal.request, will_add=existing.adds_a_package(goal.request, layout))
     environment = base.environment
     goal = _past_earlier_files(job, goal, environment)
-    request = existing.merged(goal.request, environment)
+    request = memory.merged(goal.request, environment)
     if base.errors:
         return ways.change(job, base, request, options, notes=goal.notes)
     request = existing.keeping_variant(request, environment)
@@ -183,15 +183,21 @@ def _add_to(job: Job, layout: Layout, goal: Goal, options: Options) -> Outcome:
 
 def _past_earlier_files(job: Job, goal: Goal, environment: Environment) -> Goal:
     """One file's pin gives way to another's only with consent. Whatever the first file was for may then break."""
-    for earlier, later in existing.contradictions(goal.request, environment):
-        conflict = f"{later.text} ({later.where}) contradicts {earlier.text} ({earlier.where})"
-        needs_consent = later.file and not job.options.relax
+    for earlier, later in memory.contradictions(goal.request, environment):
+        conflict = f"{_with_place(later)} contradicts {_with_place(earlier)}"
+        needs_consent = earlier.file and later.file and not job.options.relax
         question = f"{conflict}. Take the later one?"
         if needs_consent and not (job.reporter.interactive and job.reporter.confirm(question, "--relax")):
-            hint = f"Change one of the two files, or add --relax to take {later.text}."
+            hint = f"Change one of the two files and give both together, or add --relax to take {later.text}."
             raise NoPlanError("no-plan", f"{conflict}, which this environment was made with", hint)
         goal = goal.with_note(f"{conflict}, and replaces it.")
     return goal
+
+
+def _with_place(line: Stated) -> str:
+    if line.file and line.is_included:
+        return f"{line.text} ({line.where}, which {short_path(Path(line.file))} includes)"
+    return f"{line.text} ({line.where})"
 
 
 def _change_python(job: Job, layout: Layout, goal: Goal, options: Options) -> Outcome:
@@ -203,7 +209,7 @@ def _change_python(job: Job, layout: Layout, goal: Goal, options: Options) -> Ou
     asked = goal.request
     if not (options.specs or options.file):
         asked = replace(asked, specs=("torch",))
-    request = existing.keeping_variant(existing.merged(asked, old), old)
+    request = existing.keeping_variant(memory.merged(asked, old), old)
     request = with_unrequested(replace(request, python=asked.python), old, job.backends.platform, direct=True)
     goal = existing.near_installed(job.context, replace(goal, request=with_torchs_manager(request, old)), old)
     return _create(job, goal, options)

@@ -24,7 +24,7 @@ from torchfix.model.specs import applying, conda_name_of, parse_conda_spec, pars
 from torchfix.operations.failures import partial_result
 from torchfix.options import Options
 from torchfix.results import EnvironmentInfo, ListedPackage, ListResult, RequirementInfo
-from torchfix.revisions import existing
+from torchfix.revisions import memory
 from torchfix.revisions.exact import installed_versions
 from torchfix.rules.requirements import DependencyGraph, Package, bare, closure, conda_dependencies, is_met
 from torchfix.verification.verify import inspect
@@ -40,12 +40,13 @@ def list_packages(context: Context, options: Options) -> ListResult:
         _, environment = inspect(context, layout_at(prefix, interpreter))
     request = Request(())
     if environment.record:
-        request = existing.without_implied(existing.remembered(environment), environment)
+        request = memory.without_implied(memory.remembered(environment), environment)
     graph = DependencyGraph.of(environment, context.host.platform, request)
     stated = [line for line in (*request.stated, *_of_project(environment)) if _applies(line, graph)]
     asked = _by_package(graph, _askers(request, stated, environment))
     limits = _by_package(graph, chain(_limits(request, stated, graph), _conda_limits(request, environment)))
-    outside = [line for line in stated if not is_met(parsed(line.text), environment)]
+    pins = [line for line in stated if environment.dist(name_of(line.text))]
+    outside = [line for line in pins if not is_met(parsed(line.text), environment)]
     unmet = _by_package(graph, ((name_of(line.text), _in_file(line)) for line in outside))
     versions = {Package(dist.name, "system"): dist.version for dist in environment.dists}
     versions |= installed_versions(environment)
@@ -98,9 +99,8 @@ def _by_package(graph: DependencyGraph, requirements: _Named) -> dict[Package, l
 
 
 def _in_file(line: Stated) -> RequirementInfo:
-    """The line may be in a file that the named one includes."""
-    name, _, number = line.where.rpartition(", line ")
-    is_in_it = number.isdigit() and Path(name).name == Path(line.file).name
+    number = line.where.rpartition(", line ")[2]
+    is_in_it = number.isdigit() and not line.is_included
     return RequirementInfo(redact(bare(parsed(line.text))), Path(line.file), int(number) if is_in_it else None)
 
 

@@ -1,7 +1,7 @@
 """`remove`: take packages out of an environment, with what only they needed."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +29,7 @@ from torchfix.operations.change.opening import (
 from torchfix.operations.request import load_request
 from torchfix.options import Options
 from torchfix.results import ChangeResult
-from torchfix.revisions.existing import is_against, with_companions, without_implied
+from torchfix.revisions import memory
 from torchfix.rules.requirements import DependencyGraph, Package, closure, needs_of
 from torchfix.system.files import short_path
 from torchfix.verification.verify import inspect
@@ -48,9 +48,9 @@ def remove(context: Context, options: Options, names: tuple[str, ...]) -> Change
         served = [name for name in names if environment.substitute(canonicalize_name(name))]
         unwanted = installed_names(context, tuple(name for name in names if name not in served), environment)
         unwanted += tuple(map(canonicalize_name, served))
-        before = without_implied(remembered_request(context, layout, opened.request), environment)
+        before = memory.without_implied(remembered_request(context, layout, opened.request), environment)
         lines = [line for file in options.file for line in _lines_of(file, before, environment)]
-        request = _without_lines(_without(before, unwanted), lines)
+        request = memory.without_lines(_without(before, unwanted), lines)
         graph = DependencyGraph.of(environment, context.host.platform, before)
         alternatives = _alternatives(environment, find_overlaps(inventory, context.recipes))
         released = [name_of(line.text) for line in lines if not line.is_constraint]
@@ -61,7 +61,8 @@ def remove(context: Context, options: Options, names: tuple[str, ...]) -> Change
         # What is wrong with a package that goes needs no fixing.
         gone = {package.name for package in leaving}
         base = replace(base, findings=tuple(finding for finding in base.findings if finding.package not in gone))
-        request = with_companions(request, environment, leaving=gone)
+        request = memory.with_pins_restored(request, before, graph, gone)
+        request = memory.with_companions(request, environment, leaving=gone)
         outcome = ways.change(replace(job, base=base), base, request, options, also=leaving)
         if staying := [name for name in released if name not in {"torch", *gone} and graph.find(name)]:
             context.reporter.note(f"These stay, since something else needs or asked for them: {join_words(staying)}.")
@@ -85,31 +86,7 @@ def _without(request: Request, names: tuple[str, ...]) -> Request:
     if kept := {"torch", "python"}.intersection(names):
         message = f"{join_words(sorted(kept))} cannot be removed: every environment of torchfix has it"
         raise BadInputError("bad-usage", message, "To get rid of the environment, delete its folder.")
-    return replace(
-        request,
-        specs=tuple(spec for spec in request.specs if name_of(spec) not in names),
-        conda_specs=tuple(spec for spec in request.conda_specs if canonicalize_name(conda_name_of(spec)) not in names),
-        wheels=tuple(name for name in request.wheels if name not in names),
-        stated=tuple(line for line in request.stated if name_of(line.text) not in names or line.is_constraint),
-        typed=tuple(spec for spec in request.typed if name_of(spec) not in names),
-    )
-
-
-def _without_lines(request: Request, lines: Sequence[Stated]) -> Request:
-    """Take a file's lines out of a request. A pin of another file that had to give way to one of them holds again."""
-    others = [line for line in request.stated if line not in lines]
-    gone = {line.text for line in lines} - {line.text for line in others} - set(request.without_files)
-    specs = [spec for spec in request.specs if spec not in gone]
-    constraints = [text for text in request.constraints if text not in gone]
-    for line in others:
-        is_free = not any(is_against(line.text, text) for text in (*specs, *constraints))
-        if is_free and any(is_against(line.text, text) for text in gone):
-            (constraints if line.is_constraint else specs).append(line.text)
-    asked = map(name_of, ("torch", *request.without_files, *(line.text for line in others if not line.is_constraint)))
-    specs += sorted(set(request.names).intersection(asked).difference(map(name_of, specs)))
-    conda_specs = tuple(spec for spec in request.conda_specs if conda_name_of(spec) not in gone)
-    request = replace(request, specs=tuple(specs), conda_specs=conda_specs, constraints=tuple(constraints))
-    return replace(request, stated=tuple(others))
+    return memory.without_packages(request, names)
 
 
 def _alternatives(environment: Environment, overlaps: Iterable[Overlap]) -> list[set[str]]:
@@ -143,8 +120,7 @@ def _leaving(
     A package may go although it is needed, if an alternative to it is installed or wanted. That one then serves.
     One of `released` goes only if nothing needs it. What another tool installed goes only with what that tool added.
     """
-    by_files = (name_of(line.text) for line in request.stated if not line.is_constraint)
-    requested = (*request.names, *by_files, *map(conda_name_of, request.conda_specs))
+    requested = (*request.names, *map(name_of, request.askers), *map(conda_name_of, request.conda_specs))
     wanted = {*requested, *_required_by_others(graph, names), *(dist.name for dist in graph.environment.dists)}
     replaceable = {name for group in alternatives if (group & wanted).difference(names) for name in group} & set(names)
     named = graph.find_all(name for name in names if name not in replaceable)

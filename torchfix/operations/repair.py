@@ -34,7 +34,7 @@ from torchfix.options import Options
 from torchfix.planner.goal import Goal, Setting
 from torchfix.planner.planner import Planner
 from torchfix.results import ChangeResult
-from torchfix.revisions import existing
+from torchfix.revisions import existing, memory
 from torchfix.revisions.exact import Rebuilder
 from torchfix.revisions.replay import as_installed
 from torchfix.system.cache import Cache
@@ -137,7 +137,7 @@ def _request_for(context: Context, options: Options, environment: Environment) -
     if record := environment.record:
         remembers_cpu = record.request.cpu and not target_spec(options) and not options.variant
         request = replace(request, cpu=request.cpu or remembers_cpu)
-    return existing.merged(request, environment)
+    return memory.merged(request, environment)
 
 
 def _fixable(job: Job, verdict: Verdict) -> list[Finding]:

@@ -40,6 +40,10 @@ class LoadedRequest:
 
 def sources_of(options: Options) -> Sources:
     """Return where a call may get packages from."""
+    for channel in options.channel:
+        if os.path.isfile(channel) or channel.endswith((".txt", ".in")):
+            hint = f"For pip's constraints, write `-c {channel}` in a requirements file, and name that with -r."
+            raise BadInputError("bad-usage", f"-c names a conda channel, and {channel} is a file", hint)
     return Sources(
         index_url=options.index_url,
         torch_index=options.torch_index,
@@ -64,7 +68,8 @@ def load_request(context: Context, options: Options, platform: str) -> LoadedReq
     request = replace(
         request, python=options.python or request.python, route=_route(request, options), require=options.require
     )
-    return replace(loaded, request=replace(request, specs=(*request.specs, *_providers(request))))
+    files = tuple(map(os.path.realpath, options.file))
+    return replace(loaded, request=replace(request, specs=(*request.specs, *_providers(request)), files=files))
 
 
 def _providers(request: Request) -> list[str]:
@@ -87,7 +92,6 @@ def _with_pyproject(options: Options) -> Options:
 
 
 def _from_files(context: Context, options: Options, platform: str) -> LoadedRequest:
-
     folders = [path for path in options.file if os.path.isdir(path)]
     if folders:
         return _from_folder(context, options, platform, folders)

@@ -396,6 +396,7 @@ class Planner:
         finding = way.obstacle
         if kept := goal.keeps_torch:
             finding = replace(finding, evidence=(*finding.evidence, kept.reason), remedy=kept.remedy)
+        finding = _with_files(finding, goal.request)
         if way.goal and not self.relax:
             finding = replace(finding, remedy=f"Add --relax to {way.action}.")
         kind = HostError if finding.scope == "host" else NoPlanError
@@ -498,6 +499,15 @@ class Planner:
             remedy = "Another Python may have a build that fits: `torchfix install --replace --python X.Y`."
         evidence = (*finding.evidence, *ways_round(setting.machines, setting.recipes))
         return replace(finding, evidence=evidence, remedy=remedy), relaxation
+
+
+def _with_files(finding: Finding, request: Request) -> Finding:
+    """Say where the pins that a refusal quotes are written, if more than one file is involved."""
+    if len({line.file for line in request.stated}.union(request.files)) < 2:
+        return finding
+    words = {word.strip(".,;:()") for word in " ".join((finding.summary, *finding.evidence)).split()}
+    quoted = [line for line in request.stated if line.text in words and parsed(line.text).specifier]
+    return replace(finding, evidence=(*finding.evidence, *(f"{line.text} is in {line.where}." for line in quoted)))
 
 
 def _without_locked_torch(goal: Goal, family: Collection[str]) -> Goal | None:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,18 +22,18 @@ from torchfix.model.build import Artifact
 from torchfix.model.environment import Environment, Layout, LocalSource
 from torchfix.model.finding import Constraint, Finding, Refetch, Remove
 from torchfix.model.machine import Python
-from torchfix.model.request import Request, Stated, name_of
+from torchfix.model.request import Request, name_of
 from torchfix.model.specs import (
     allows,
     allows_variant,
     applying,
-    conda_name_of,
     conda_range,
-    contradict,
     has_conda_spec,
+    on,
     parse_conda_spec,
     parsed,
     version_of,
+    with_marker,
     within,
 )
 from torchfix.model.variant import CPU, version_tuple
@@ -43,120 +43,6 @@ from torchfix.rules.learning import constraints_in
 from torchfix.rules.requirements import DependencyGraph, is_met, needs_of
 from torchfix.system.urls import local_path
 from torchfix.verification.verify import Verdict
-
-
-def merged(new: Request, environment: Environment) -> Request:
-    """Return the new request over what the environment remembers, and the companions that it has."""
-    family = {build.name for build in environment.builds}
-    old = _still_holding(environment)
-    kept = [spec for spec in old.specs if not _is_superseded(spec, old, new, family)]
-    known = {name_of(spec) for spec in kept}
-    specs = [*kept, *(spec for spec in new.specs if name_of(spec) not in known or spec != name_of(spec))]
-    # A package that an earlier file asked for stays, even if a constraint has replaced its pin.
-    specs += [name for name in old.names if name not in set(map(name_of, specs))]
-    limits = [line for line in old.constraints if not _is_superseded(line, old, new, family)]
-    request = replace(
-        new,
-        specs=tuple(dict.fromkeys(specs)),
-        constraints=tuple(dict.fromkeys((*limits, *new.constraints))),
-        stated=(*_stated_by_others(old, new), *new.stated),
-        typed=tuple(dict.fromkeys((*old.without_files, *new.without_files))),
-        python=None,
-        route=environment.layout.route,
-    )
-    request = with_companions(request, environment)
-    if environment.record is None:
-        return request
-    return _with_remembered_options(request, environment.record.request, environment)
-
-
-def with_companions(request: Request, environment: Environment, leaving: Collection[str] = ()) -> Request:
-    """Name the installed torch family in a request, so that they move together."""
-    names = {build.name for build in environment.builds}.difference(request.names, leaving)
-    return replace(request, specs=(*request.specs, *sorted(names)))
-
-
-def without_implied(request: Request, environment: Environment) -> Request:
-    """Take out the companions that only `with_companions` named."""
-    if environment.record is None:
-        return request
-    lines = ("torch", *environment.record.request.specs, *request.typed, *(line.text for line in request.stated))
-    asked = set(map(name_of, lines))
-    return replace(request, specs=tuple(spec for spec in request.specs if spec in asked or not environment.build(spec)))
-
-
-def contradictions(new: Request, environment: Environment) -> Iterator[tuple[Stated, Stated]]:
-    """Yield each line of an earlier file that still holds, with the new line that contradicts it."""
-    old = _still_holding(environment)
-    stated = {line.text: line for line in new.stated}
-    later = [stated.get(text, Stated(text, "", "the command line")) for text in (*new.specs, *new.constraints)]
-    for earlier in _stated_by_others(old, new):
-        if earlier.text in (*old.specs, *old.constraints) and name_of(earlier.text) not in old.movable:
-            yield from ((earlier, line) for line in later if is_against(earlier.text, line.text))
-
-
-def _still_holding(environment: Environment) -> Request:
-    """What the user has since removed or changed with another tool is forgotten."""
-    if environment.record is None:
-        return Request(())
-    old = environment.record.request
-    specs = [spec for spec in old.specs if not parsed(spec).url]
-    specs = [spec for spec in specs if environment.build(name_of(spec)) or is_met(parsed(spec), environment)]
-    limits = [
-        line for line in old.constraints if not environment.dist(name_of(line)) or is_met(parsed(line), environment)
-    ]
-    return replace(old, specs=tuple(specs), constraints=tuple(limits))
-
-
-def _stated_by_others(old: Request, new: Request) -> list[Stated]:
-    """A file that is read again speaks for itself."""
-    files = {line.file for line in new.stated}
-    return [line for line in old.stated if line.file not in files]
-
-
-def _is_superseded(line: str, old: Request, new: Request, family: set[str]) -> bool:
-    """Say whether a remembered spec or constraint gives way to a new request.
-
-    A bare name lifts nothing. A pin on the command line replaces the earlier pins, and for one of the torch family also
-    those on the others. So does a file for its own lines. Anything else gives way only where it is contradicted.
-    """
-    name = name_of(line)
-    pins = [spec for spec in (*new.specs, *new.constraints) if parsed(spec).specifier or parsed(spec).url]
-    if any(is_against(line, pin) for pin in pins):
-        return True
-    from_files = {each.text for each in new.stated}
-    is_from_a_file = any(each.text == line for each in old.stated) and name not in old.movable
-    if is_from_a_file and all(each.text != line for each in _stated_by_others(old, new)):
-        return line not in from_files
-    replacing = {name_of(pin) for pin in pins if not (is_from_a_file and pin in from_files) and pin in new.specs}
-    return line in old.specs and (name in replacing or (name in family and not family.isdisjoint(replacing)))
-
-
-def is_against(line: str, other: str) -> bool:
-    """Say whether a requirement cannot hold together with a later one."""
-    return name_of(line) == name_of(other) and (bool(parsed(other).url) or contradict(line, other))
-
-
-def _with_remembered_options(new: Request, old: Request, environment: Environment) -> Request:
-    named = {*new.names, *map(conda_name_of, new.conda_specs)} - set(old.names)
-    conda_specs = [spec for spec in old.conda_specs if conda_name_of(spec) not in named]
-    overridden = set(map(name_of, new.overrides))
-    return replace(
-        new,
-        conda_specs=(*(spec for spec in conda_specs if has_conda_spec(spec, environment)), *new.conda_specs),
-        overrides=(*(line for line in old.overrides if name_of(line) not in overridden), *new.overrides),
-        wheels=tuple(name for name in dict.fromkeys((*old.wheels, *new.wheels)) if name in new.names),
-        require=tuple(dict.fromkeys((*old.require, *new.require))),
-    )
-
-
-def remembered(environment: Environment) -> Request:
-    """Return the environment's own request, as far as it still holds."""
-    request = merged(Request(("torch",)), environment)
-    if environment.record is None:
-        return request
-    old = environment.record.request
-    return replace(request, cpu=old.cpu, variant=old.variant, cuda_range=old.cuda_range)
 
 
 def adds_a_package(request: Request, layout: Layout) -> bool:
@@ -190,13 +76,20 @@ def meets(request: Request, environment: Environment, platform: str) -> bool:
     if torch is None or python is None or not allows_variant(request, torch.variant or CPU):
         return False
     limits = applying((*request.constraints, *request.overrides), platform, python.version)
-    needs = [*applying(request.specs, platform, python.version), *_on_installed(limits, environment)]
+    specs = (*request.specs, *_extras_of_sources(request, environment))
+    needs = [*applying(specs, platform, python.version), *_on_installed(limits, environment)]
     return (
         all(_has(need, environment, platform) for need in needs)
         and all(has_conda_spec(spec, environment) for spec in request.conda_specs)
         and set(request.require) <= set(_required(environment))
         and not _outdated_sources(request, environment, platform)
     )
+
+
+def _extras_of_sources(request: Request, environment: Environment) -> Iterator[str]:
+    for line in requested_lines(request):
+        if line.extras and (dist := installed_from(line, environment)):
+            yield with_marker(dist.name + line.extras, line.marker)
 
 
 def _required(environment: Environment) -> tuple[str, ...]:
@@ -315,7 +208,8 @@ def with_unrequested(request: Request, environment: Environment, platform: str, 
         path = local_path(origin.url)
         is_torch_family = environment.build(name) is not None
         if direct and not is_torch_family and (path is None or path.exists()):
-            lines.append(direct_requirement(name, origin))
+            extras = {extra for need in on(name, map(parsed, request.askers)) for extra in need.extras}
+            lines += [str(line.with_extras(extras)) for line in direct_lines([direct_requirement(name, origin)])]
     if environment.layout.is_conda:
         request = replace(request, wheels=(*request.wheels, *wheels))
     return replace(

@@ -12,7 +12,7 @@ from torchfix.model.environment import CondaPackage, Dist, Environment
 from torchfix.model.finding import Finding, Remove
 from torchfix.model.plan import Plan
 from torchfix.model.recipes import allows
-from torchfix.model.request import Request
+from torchfix.model.request import Request, unpinned
 from torchfix.model.specs import device_packages, holds, valid_requirements
 from torchfix.model.text import counted
 
@@ -126,7 +126,7 @@ class DependencyGraph:
     @classmethod
     def of(cls, environment: Environment, platform: str, request: Request) -> "DependencyGraph":
         """Make the graph for a request."""
-        return cls(environment, platform, request.specs)
+        return cls(environment, platform, (*request.specs, *map(unpinned, request.askers)))
 
     @cached_property
     def of_torch(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Direct requirements: those that name a folder, an archive or a repository instead of a version on an index."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -56,6 +56,10 @@ class DirectLine:
     def at(self, address: str) -> "DirectLine":
         """Return the same line with another address."""
         return replace(self, url=address + self.url.removeprefix(self.address))
+
+    def with_extras(self, extras: Collection[str]) -> "DirectLine":
+        """Return the same line with these extras."""
+        return replace(self, extras=f"[{','.join(sorted(extras))}]" if extras else "")
 
     def applies(self, platform: str, python: str) -> bool:
         """Return whether its marker holds for this platform and Python version."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,17 +13,17 @@ from torchfix.backends.pip.installed_pins import own_dists
 from torchfix.backends.registry import Backends
 from torchfix.catalog.pages import default_index
 from torchfix.environment.record import FOLDER, contents_of, is_installed_from, write_record
+from torchfix.inputs.specs import direct_line, is_location
 from torchfix.lockfiles.conda_lock import locked, record_of
 from torchfix.lockfiles.locks import NAMES, lock_text, read_lock, write_lock
-from torchfix.model.declared import Declared
 from torchfix.model.environment import Environment, EnvironmentRecord, Origin, UsedIndexes
 from torchfix.model.errors import TorchfixError
 from torchfix.model.plan import LockedPackage, Plan
 from torchfix.model.redaction import redact
-from torchfix.model.request import Request, Stated
-from torchfix.model.specs import conda_name_of, valid_requirements
+from torchfix.model.request import Request, Stated, unpinned
 from torchfix.operations.change.job import Job
-from torchfix.revisions.existing import fingerprints, without_implied
+from torchfix.revisions.existing import fingerprints
+from torchfix.revisions.memory import without_implied
 from torchfix.revisions.replay import freeze
 from torchfix.revisions.team import source_of
 from torchfix.system.delete import delete_scratch
@@ -131,25 +131,35 @@ def remember_request(job: Job, request: Request, environment: Environment) -> No
 
 def _asked_for(request: Request) -> list[set[object]]:
     parts = (request.specs, request.conda_specs, request.lasting_constraints, request.overrides, request.require)
-    return list(map(set, (*parts, request.stated, request.without_files)))
+    return list(map(set, (*parts, request.stated, request.without_files, request.typed)))
 
 
 def _with_askers(job: Job, request: Request, environment: Environment) -> Request:
-    """Note who asked for what. A file's repository or folder has a name only now that it is installed."""
+    """Note who asked for what. A repository or a folder has a name only now that it is installed."""
     stated = list(request.stated)
-    declared = job.backends.files.declared if job.backends.files else Declared()
-    for line in declared.conda:
-        name = conda_name_of(line.text)
-        if line.file and name in map(conda_name_of, request.conda_specs) and valid_requirements([name]):
-            stated.append(Stated(name, line.file, line.where))
-    for line in declared.direct:
-        dists = [installed_from(direct, environment) for direct in direct_lines([line.text])]
-        stated += [Stated(dist.name, line.file, line.where) for dist in dists if dist and line.file]
+    for line in job.backends.files.declared.direct if job.backends.files else ():
+        stated += [Stated(need, line.file, line.where) for need in _named([line.text], environment) if line.file]
+    places = [direct_line(spec) for spec in job.options.specs if is_location(spec)]
     typed = [*request.typed, *(spec for spec in job.options.specs if spec in request.specs)]
+    typed += map(unpinned, _named(places, environment))
     request = replace(request, stated=tuple(dict.fromkeys(stated)), typed=tuple(dict.fromkeys(typed)))
-    if job.base and not job.options.from_lock:
-        return without_implied(request, job.base.environment)
+    return _over(job.base.environment, request, is_locked=bool(job.options.from_lock)) if job.base else request
+
+
+def _over(base: Environment, request: Request, *, is_locked: bool) -> Request:
+    """A lock does not say who asked. The environment does, if it was made for the same request."""
+    if not is_locked:
+        return without_implied(request, base)
+    if base.record and not request.stated and base.record.request.specs == request.specs:
+        return replace(request, stated=base.record.request.stated, typed=base.record.request.typed)
     return request
+
+
+def _named(places: Iterable[str], environment: Environment) -> Iterator[str]:
+    """Write folders, archives and repositories as `name[extras] @ URL`."""
+    for line in direct_lines(places):
+        if dist := installed_from(line, environment):
+            yield f"{dist.name}{line.extras} @ {redact(line.url).replace(' ', '%20')}"
 
 
 def remember(job: Job, plan: Plan, request: Request, staged: Environment) -> None:

@@ -30,7 +30,7 @@ from torchfix.operations.failures import partial_result
 from torchfix.operations.request import LoadedRequest, confirm_gpu, load_request, require_runnable
 from torchfix.options import Options
 from torchfix.results import ChangeResult, MachineInfo
-from torchfix.revisions import existing
+from torchfix.revisions import memory
 from torchfix.revisions.kept import AS_ASKED, why_torch_stays
 from torchfix.revisions.team import lock_for_machine
 from torchfix.system.files import short_path
@@ -237,7 +237,7 @@ def destination(context: Context, options: Options, loaded: LoadedRequest) -> Pa
 def remembered_request(context: Context, layout: Layout, typed: Request) -> Request:
     """Return the environment's own request, under the options that were given with this command."""
     _, environment = inspect(context, layout)
-    request = existing.remembered(environment)
+    request = memory.remembered(environment)
     require = tuple(dict.fromkeys((*request.require, *typed.require)))
     return replace(request, cpu=typed.cpu, variant=typed.variant or request.variant, require=require)
 

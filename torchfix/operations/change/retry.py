@@ -16,7 +16,6 @@ from torchfix.model.text import join_words
 from torchfix.operations.change.adding import only_adds
 from torchfix.operations.change.attempt import attempt_plan, require_checks_pass
 from torchfix.operations.change.job import Attempt, Job, Outcome, require_changeable, require_unused
-from torchfix.operations.change.lock import remember_request
 from torchfix.operations.consent import require_consent
 from torchfix.operations.failures import partial_result
 from torchfix.operations.kernel import restart_advice
@@ -96,8 +95,6 @@ def left_alone(job: Job, base: Verdict, request: Request, warnings: Sequence[Fin
     outcome = Outcome(request, tuple(ordered([*base.findings, *warnings])), base)
     with partial_result(outcome.as_result(job)):
         require_checks_pass(job, base.environment.layout)
-        if not job.options.dry_run:
-            remember_request(job, request, base.environment)
     return outcome
 
 

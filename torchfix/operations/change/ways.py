@@ -10,7 +10,7 @@ from torchfix.model.environment import Environment, Layout
 from torchfix.model.finding import Constraint, Refetch, Relocate
 from torchfix.model.request import Request
 from torchfix.operations.change.job import Job, Outcome, require_changeable
-from torchfix.operations.change.lock import asked_lock
+from torchfix.operations.change.lock import asked_lock, remember_request
 from torchfix.operations.change.retry import install_locked, install_with_retries, left_alone
 from torchfix.operations.failures import partial_result
 from torchfix.options import Options
@@ -97,17 +97,20 @@ def replay(job: Job, lock: LockFile, request: Request, options: Options, *, remo
 
 
 def finish(job: Job, outcome: Outcome) -> ChangeResult:
-    """Return the result. A change has written the lock of --lock with its swap. With no change, that is done here."""
+    """Return the result. A change has stored its lock and its request with its swap. With none, that is done here."""
     result = outcome.as_result(job)
     folder = job.options.lock_dir
-    if folder is None:
-        return result
     if outcome.changed and outcome.plan:
-        return replace(result, lock=folder / NAMES[outcome.plan.route])
+        return replace(result, lock=folder and folder / NAMES[outcome.plan.route])
+    installed = outcome.verdict.environment if outcome.verdict else None
     with partial_result(result):
-        edit = asked_lock(job, outcome.plan, outcome.request, outcome.verdict.environment if outcome.verdict else None)
-        if edit is None:
-            job.reporter.note("No lock was written: for this plan, that takes a run without --dry-run.")
-            return result
-        edit.settle(is_made=True)
-    return replace(result, lock=folder / Path(edit.path).name)
+        if edit := asked_lock(job, outcome.plan, outcome.request, installed):
+            edit.settle(is_made=True)
+        # This comes last, so that a failure has changed nothing.
+        if installed and not job.options.dry_run:
+            remember_request(job, outcome.request, installed)
+    if folder and edit:
+        return replace(result, lock=folder / Path(edit.path).name)
+    if folder:
+        job.reporter.note("No lock was written: for this plan, that takes a run without --dry-run.")
+    return result
