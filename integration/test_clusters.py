@@ -99,6 +99,7 @@ def test_a_bundle_installs_with_no_network(wheels, tmp_path, env, route):
     assert python(env, "import torch; print(torch.ones(1).item())") == "1.0"
 
 
+@pytest.mark.slow
 def test_the_dockerfile_step(on_path, env):
     step = re.search(r"RUN (torchfix(?:.*\\\n)*.*)", example("Dockerfile", env))[1]
     sh("sh", "-ec", step, env=on_path)
@@ -139,6 +140,7 @@ def test_the_slurm_job(wheels, on_path, env, slurm):
     assert "The device level was required" in output and "train.py" not in output
 
 
+@pytest.mark.slow
 def test_the_github_actions_job(wheels, on_path, env):
     (wheels.folder / "requirements.txt").write_text("torch\npytest\n")
     (wheels.folder / "test_it.py").write_text("def test_it():\n    import torch\n    assert torch.version.cuda\n")

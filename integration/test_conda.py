@@ -60,6 +60,7 @@ def test_with_no_conda_tool_an_environment_that_micromamba_knows(torchfix, micro
     assert python(tmp_path / "by-mamba", "import torch, pip_api; print(torch.ones(1).item())") == "1.0"
 
 
+@pytest.mark.slow
 def test_condas_python_with_torch_from_wheels(wheels, env):
     run = wheels("install", "torch==2.0.0+cpu", "torchvision==0.15.1", "--route", "conda", "--python", "3.11")
     assert (builds(run)["torch"], "pytorch" in builds(run), bool(builds(run)["python"])) == (None, False, True)
@@ -168,6 +169,7 @@ def test_a_real_cuda_install_that_conda_cannot_spoil_later(torchfix, micromamba,
         micromamba("install", "--dry-run", "-p", env, "-c", "conda-forge", "pytorch=*=cpu*", CONDA_OVERRIDE_CUDA="12.1")
 
 
+@pytest.mark.slow
 def test_post_link_scripts(torchfix, tmp_path, env):
     lab = Channel(tmp_path / "lab")
     lab.add("good", "1", files={"bin/.good-post-link.sh": 'echo "$PREFIX/data" > "$PREFIX/share/good.conf"\n'})

@@ -26,6 +26,7 @@ def as_powershell_saves(path, text):
     return path.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_requirements_file_in_utf_16(wheels, env):
     (wheels.folder / "pkg").mkdir()
     (wheels.folder / "pkg/setup.py").write_text(
@@ -44,6 +45,7 @@ def test_a_requirements_file_in_utf_16(wheels, env):
     assert (wheels.folder / "requirements.txt").read_bytes() == saved
 
 
+@pytest.mark.slow
 def test_an_environment_yml_in_utf_16_from_another_os(torchfix, micromamba, tmp_path):
     text = "name: lab\nchannels: [pytorch, defaults]\ndependencies:\n  - python=3.11\n  - pytorch=2.0.0=cpu_generic*\n  - toolz=1.0.0=win_0\n"
     text += "  - vc=14.2=h21ff451_1\n  - pip:\n    - six==1.15.0\n    - filelock==3.12.1\nvariables:\n  LAB: open\n"
@@ -131,6 +133,7 @@ def test_an_extension_is_built_against_the_staged_torch(wheels, env, index, real
     assert mentions(env / "bin", ".torchfix/") == []
 
 
+@pytest.mark.slow
 def test_exports_of_wheels_install_with_pip_and_uv(wheels, real):
     wheels("install", "torchvision", "six==1.15.0", "--lock", "locks")
     folder = wheels.folder

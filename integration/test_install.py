@@ -89,6 +89,7 @@ def test_adding_to_an_environment_keeps_the_rest(wheels, env):
     assert sh(wheels.folder / "copy/bin/mine") == "1.15.0"
 
 
+@pytest.mark.slow
 def test_replacing_never_loses_a_users_file(wheels, env):
     wheels("install", "torch")
     (env / "thesis.txt").write_text("years")
@@ -182,6 +183,7 @@ def test_a_poisoned_cache_is_noticed_and_passed(wheels, tmp_path, env):
         assert not (site_of(prefix) / "torch/serialization.py").read_text().endswith("edited = True\n")
 
 
+@pytest.mark.slow
 def test_no_cache_and_no_undo_leave_only_the_environment(wheels, tmp_path):
     wheels("install", "torch", "--no-cache", "--no-undo", TORCHFIX_CACHE_DIR=tmp_path / "cache")
     assert (os.listdir(wheels.folder), (tmp_path / "cache").exists()) == (["env"], False)
@@ -198,6 +200,7 @@ def test_no_environment_depends_on_the_cache(wheels, tmp_path):
     assert wheels("doctor", "env").data["verified"] == "import"
 
 
+@pytest.mark.slow
 def test_a_python_that_the_machine_lacks_is_fetched(torchfix, index, shared):
     index.add(
         torch_wheel("2.0.1", "cpu", code="import sys; raise SystemExit(f'{sys.version} {sys.base_prefix}')"), "cpu"
@@ -254,6 +257,7 @@ def test_an_environment_in_use_is_only_added_to(wheels, env):
         job.communicate(b"\n")
 
 
+@pytest.mark.slow
 def test_a_write_into_the_live_tree_meanwhile_stops_the_swap(wheels, env):
     wheels("install", "torch")
     assert (
@@ -262,6 +266,7 @@ def test_a_write_into_the_live_tree_meanwhile_stops_the_swap(wheels, env):
     assert (env / "late.txt").exists()
 
 
+@pytest.mark.slow
 def test_conda_is_the_later_alternate_for_a_new_environment(wheels, index):
     index.pages.clear()
     index.add(torch_wheel("2.0.0", "cpu", code=ABORTS), "cpu")

@@ -92,6 +92,7 @@ def test_a_cause_in_the_shell_changes_no_package(wheels, shop, env, build, code,
     assert activated == "/a:/b"
 
 
+@pytest.mark.slow
 def test_an_unmet_requirement_is_a_cause_only_if_it_breaks_torch(wheels, shop, env, real):
     code = "from typing_extensions import TypeIs"
     shop.venv(real.torch(code=code, requires=["typing-extensions>=4.12"])[1], "numpy<2")
@@ -105,6 +106,7 @@ def test_an_unmet_requirement_is_a_cause_only_if_it_breaks_torch(wheels, shop, e
     assert [change["name"] for change in run.data["plan"]["changes"]] == ["typing-extensions"]
 
 
+@pytest.mark.slow
 def test_healthy_environments_get_no_finding(wheels, shop, env, real):
     shop.conda_with_cpu_torch("torchvision")
     add_belongings(env)
@@ -116,6 +118,7 @@ def test_healthy_environments_get_no_finding(wheels, shop, env, real):
     assert wheels("repair", "env").data["changed"] is False
 
 
+@pytest.mark.slow
 def test_a_repair_that_always_fails_changes_nothing(wheels, shop, env, index, shared):
     shop.venv_with_cpu_torch()
     index.add(torch_wheel("2.0.0", "cu118", "80", code="import os; os.abort()"), "cu118")
@@ -173,6 +176,7 @@ def test_a_system_python_is_rebuilt_elsewhere(wheels, shop, env):
     )
 
 
+@pytest.mark.slow
 def test_a_project_that_uv_would_change_back(wheels, shop):
     shop.env = wheels.folder / ".venv"
     shop.venv_with_cpu_torch()
