@@ -12,7 +12,6 @@ from torchfix.model.machine import Python
 from torchfix.model.request import Request, Stated
 from torchfix.model.variant import CPU
 from torchfix.revisions import memory
-from torchfix.rules.requirements import DependencyGraph
 
 LAYOUT = Layout(Path("env"), "venv", Path("env/bin/python"), Python("3.11.7"), (Path("env/site"),))
 INSTALLED = {"torch": "2.5.1", "torchvision": "0.20.1", "low": "1.0"}
@@ -97,6 +96,6 @@ def test_a_typed_pin_holds_again_when_the_last_file_against_it_goes():
     request = memory.merged(file("a", "low>=1"), holding(typed("low<1"), low="0.9"))
     request = after(request, file("b", "low>=1.0"))
     for expected in ({"low>=1.0"}, {"low<1"}):
-        graph = DependencyGraph.of(holding(request), "linux-x86_64", request)
-        request = memory.with_pins_restored(memory.without_lines(request, request.stated[:1]), request, graph, ())
+        lines = request.stated[:1]
+        request = memory.with_pins_restored(memory.without_lines(request, lines), lines)
         assert in_force(request) == expected

@@ -99,6 +99,11 @@ class Request:
         return tuple(dict.fromkeys((*typed, *unstated)))
 
     @property
+    def in_force(self) -> tuple[str, ...]:
+        """The specs and the constraints."""
+        return (*self.specs, *self.constraints)
+
+    @property
     def askers(self) -> tuple[str, ...]:
         """Every requirement that was typed or that a file has, whether or not its pin is in force."""
         return (*self.typed, *(line.text for line in self.stated if not line.is_constraint))

@@ -50,7 +50,7 @@ def remove(context: Context, options: Options, names: tuple[str, ...]) -> Change
         unwanted += tuple(map(canonicalize_name, served))
         before = memory.without_implied(remembered_request(context, layout, opened.request), environment)
         lines = [line for file in options.file for line in _lines_of(file, before, environment)]
-        request = memory.without_lines(_without(before, unwanted), lines)
+        request = memory.with_pins_restored(memory.without_lines(_without(before, unwanted), lines), lines)
         graph = DependencyGraph.of(environment, context.host.platform, before)
         alternatives = _alternatives(environment, find_overlaps(inventory, context.recipes))
         released = [name_of(line.text) for line in lines if not line.is_constraint]
@@ -61,7 +61,6 @@ def remove(context: Context, options: Options, names: tuple[str, ...]) -> Change
         # What is wrong with a package that goes needs no fixing.
         gone = {package.name for package in leaving}
         base = replace(base, findings=tuple(finding for finding in base.findings if finding.package not in gone))
-        request = memory.with_pins_restored(request, before, graph, gone)
         request = memory.with_companions(request, environment, leaving=gone)
         outcome = ways.change(replace(job, base=base), base, request, options, also=leaving)
         if staying := [name for name in released if name not in {"torch", *gone} and graph.find(name)]:

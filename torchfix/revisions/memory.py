@@ -21,7 +21,7 @@ from torchfix.model.specs import (
     holds,
     parsed,
 )
-from torchfix.rules.requirements import DependencyGraph, bare, closure, is_met
+from torchfix.rules.requirements import is_met
 
 _COMMAND_LINE = "the command line"
 
@@ -75,7 +75,7 @@ def without_implied(request: Request, environment: Environment) -> Request:
 def contradictions(new: Request, environment: Environment) -> Iterator[tuple[Stated, Stated]]:
     """Yield each earlier line that still holds, with the new one that contradicts it. One of them is a file's."""
     old = _earlier(new, environment)
-    in_force = {*old.specs, *old.constraints, *map(as_requirement, old.conda_specs)}
+    in_force = {*old.in_force, *map(as_requirement, old.conda_specs)}
 
     def is_contradicted(earlier: str, later: str) -> bool:
         if parsed(earlier).url:
@@ -119,8 +119,8 @@ def without_lines(request: Request, lines: Collection[Stated]) -> Request:
     def staying(texts: Iterable[str]) -> tuple[str, ...]:
         return tuple(text for text in texts if name_of(text) not in names or text in wanted)
 
-    in_force = names.intersection(request.names)
-    asked = [spec for spec in ("torch", *rest.askers) if name_of(spec) in in_force]
+    listed = names.intersection(request.names)
+    asked = [spec for spec in ("torch", *rest.askers) if name_of(spec) in listed]
     gone = names.difference(map(name_of, rest.askers))
     return replace(
         rest,
@@ -130,35 +130,29 @@ def without_lines(request: Request, lines: Collection[Stated]) -> Request:
     )
 
 
-def with_pins_restored(request: Request, before: Request, graph: DependencyGraph, gone: Collection[str]) -> Request:
-    """Put back in force the pins that gave way only to lines that are no longer there, or to packages that go."""
-    environment = graph.environment
-    needs = list(closure([*graph.specs, *(dist.name for dist in environment.dists)], environment, graph.platform))
-    then = [*_in_force(before), *(bare(need) for _, need in needs)]
-    now = [*_in_force(request), *(bare(need) for dist, need in needs if dist.name not in gone)]
-    for line in (*(Stated(text, "", _COMMAND_LINE) for text in request.typed), *request.stated):
+def with_pins_restored(request: Request, removed: Sequence[Stated]) -> Request:
+    """Put back in force the pins that had given way only to the removed lines."""
+    for line in (*request.stated, *(Stated(text, "", _COMMAND_LINE) for text in request.typed)):
         is_limit = line.is_constraint or name_of(line.text) in request.names
-        if is_limit and _is_opposed(line.text, then) and not _is_opposed(line.text, now):
+        gave_way = parsed(line.text).specifier and any(is_against(line.text, each.text) for each in removed)
+        if is_limit and gave_way and not any(is_against(line.text, text) for text in request.in_force):
             request = _with_line(request, line)
-            now.append(line.text)
     return request
 
 
+def with_relaxed_pins_stated(request: Request, old: Request) -> Request:
+    """Where --relax has moved an earlier file's pin for a new file, count the new pin as that file's."""
+    known = {*old.in_force, *request.askers, *(line.text for line in request.stated)}
+    held = {name_of(line.text) for line in old.stated if line.text in old.in_force and line.file not in request.files}
+    moved = [text for text in request.in_force if text not in known and name_of(text) in held and _is_pin(text)]
+    lines = [Stated(text, file, f"--relax for {file}", True) for file in request.files[-1:] for text in moved]
+    return replace(request, stated=(*request.stated, *lines))
+
+
 def _with_line(request: Request, line: Stated) -> Request:
-    specs = [spec for spec in request.specs if not is_against(line.text, spec) and spec != name_of(line.text)]
     if line.is_constraint:
-        return replace(request, specs=_with_names(specs, request.specs), constraints=(*request.constraints, line.text))
-    return replace(request, specs=_with_names([*specs, line.text], request.specs))
-
-
-def _in_force(request: Request) -> list[str]:
-    """A pin that --relax made was asked for by nobody."""
-    asked = {*request.typed, *(line.text for line in request.stated)}
-    return [text for text in asked if text in (*request.specs, *request.constraints) or parsed(text).url]
-
-
-def _is_opposed(pin: str, lines: Iterable[str]) -> bool:
-    return bool(parsed(pin).specifier) and any(is_against(pin, line) for line in lines)
+        return replace(request, constraints=(*request.constraints, line.text))
+    return replace(request, specs=(*(spec for spec in request.specs if spec != name_of(line.text)), line.text))
 
 
 def _earlier(new: Request, environment: Environment) -> Request:
@@ -182,7 +176,7 @@ def _still_holding(environment: Environment) -> Request:
     if environment.record is None:
         return Request(())
     old = environment.record.request
-    unmet = {line for line in (*old.specs, *old.constraints) if _is_unmet(line, environment)}
+    unmet = {line for line in old.in_force if _is_unmet(line, environment)}
     changed = {line for line in unmet if _is_installed(line, environment)}
     forgotten = {spec for spec in unmet if not environment.build(name_of(spec))}
     typed = [unpinned(spec) if parsed(spec).url else spec for spec in old.typed if spec not in forgotten]
@@ -231,7 +225,7 @@ def _gives_way(line: str, old: Request, new: Request, environment: Environment) 
     Any line does where it is contradicted. A typed pin also does to the next that is typed, and a lock's to any other.
     """
     name = name_of(line)
-    pins = list(filter(_is_pin, (*new.specs, *new.constraints)))
+    pins = list(filter(_is_pin, new.in_force))
     if any(is_against(line, pin) and _applies(pin, environment) for pin in pins):
         return True
     if line not in old.specs:

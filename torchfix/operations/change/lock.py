@@ -23,7 +23,7 @@ from torchfix.model.redaction import redact
 from torchfix.model.request import Request, Stated, unpinned
 from torchfix.operations.change.job import Job
 from torchfix.revisions.existing import fingerprints
-from torchfix.revisions.memory import without_implied
+from torchfix.revisions.memory import with_relaxed_pins_stated, without_implied
 from torchfix.revisions.replay import freeze
 from torchfix.revisions.team import source_of
 from torchfix.system.delete import delete_scratch
@@ -149,7 +149,8 @@ def _with_askers(job: Job, request: Request, environment: Environment) -> Reques
 def _over(base: Environment, request: Request, *, is_locked: bool) -> Request:
     """A lock does not say who asked. The environment does, if it was made for the same request."""
     if not is_locked:
-        return without_implied(request, base)
+        request = without_implied(request, base)
+        return with_relaxed_pins_stated(request, base.record.request) if base.record else request
     if base.record and not request.stated and base.record.request.specs == request.specs:
         return replace(request, stated=base.record.request.stated, typed=base.record.request.typed)
     return request
