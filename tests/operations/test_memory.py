@@ -68,6 +68,11 @@ def test_what_is_in_force(requests, expected):
     assert in_force(after(*requests)) == expected
 
 
+def test_a_files_pin_outlasts_an_uninstall_by_another_tool():
+    request = after(file("a", "gone[fast]<2"), typed("torch"))
+    assert in_force(request) == set() and request.constraints == ("gone<2",)
+
+
 def test_a_line_that_left_its_file_is_still_that_files():
     request = after(file("a", "low<2"), file("a"), file("a"))
     assert request.stated == (Stated("low", "a", "a"),) and "low" not in request.without_files

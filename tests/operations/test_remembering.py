@@ -130,12 +130,16 @@ def test_a_record_that_was_added_to_is_not_kept_as_a_file_of_the_users(shop):
 
 def test_the_extra_of_a_package_from_a_file_is_installed_and_remembered(shop):
     shop.add_package("setuptools", "80.0")
-    archive = shop.add(sdist("mine", "1.0", requires=['low; extra == "train"']))
+    archive = shop.add(sdist("mine", "1.0", requires=['low<3; extra == "train"']))
     shop("install", "torch", archive, "--cpu")
     assert "low" in shop("add", f"{archive}[train]").packages
     shop("add", "top")
     shop("remove", "top")
     assert shop.installed().keys() == {"torch", "mine", "low"}
+    for version in ("2.0", "3.0"):
+        shop.add_package("low", version)
+    assert shop("upgrade", "--dry-run").packages["low"] == "2.0"
+    shop("add", "low==3.0", "--dry-run", status=1)
 
 
 def test_a_pin_that_was_relaxed_for_a_plugin_holds_again_when_that_goes(shop):

@@ -108,6 +108,10 @@ class Request:
         """Every requirement that was typed or that a file has, whether or not its pin is in force."""
         return (*self.typed, *(line.text for line in self.stated if not line.is_constraint))
 
+    def extras_of(self, name: str) -> set[str]:
+        """Return the extras of a package that were typed, or that a file has."""
+        return {extra for spec in self.askers if name_of(spec) == name for extra in Requirement(spec).extras}
+
     @property
     def lasting_constraints(self) -> tuple[str, ...]:
         """The constraints that the user wrote. A lock's versions hold for one run."""

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from torchfix.backends.pip.direct import DirectLine, asks_for_installed, direct_lines, installed_from
+from torchfix.backends.pip.installed_pins import own_dists
 from torchfix.catalog.indexes import is_file_of
 from torchfix.catalog.pages import Link
 from torchfix.context import Context
@@ -19,7 +20,7 @@ from torchfix.environment.record import record_in
 from torchfix.lockfiles.locks import direct_requirement, installed_files
 from torchfix.machine.pythons import is_version, named_python
 from torchfix.model.build import Artifact
-from torchfix.model.environment import Environment, Layout, LocalSource
+from torchfix.model.environment import Dist, Environment, Layout, LocalSource
 from torchfix.model.finding import Constraint, Finding, Refetch, Remove
 from torchfix.model.machine import Python
 from torchfix.model.request import Request, name_of
@@ -29,7 +30,6 @@ from torchfix.model.specs import (
     applying,
     conda_range,
     has_conda_spec,
-    on,
     parse_conda_spec,
     parsed,
     version_of,
@@ -40,7 +40,7 @@ from torchfix.model.variant import CPU, version_tuple
 from torchfix.planner.goal import Goal
 from torchfix.rules.fit import meant_backend
 from torchfix.rules.learning import constraints_in
-from torchfix.rules.requirements import DependencyGraph, is_met, needs_of
+from torchfix.rules.requirements import DependencyGraph, bare, is_met, needs_of
 from torchfix.system.urls import local_path
 from torchfix.verification.verify import Verdict
 
@@ -196,28 +196,40 @@ def _conda_pins(context: Context, environment: Environment) -> list[str]:
 def with_unrequested(request: Request, environment: Environment, platform: str, *, direct: bool) -> Request:
     """Add what the environment holds beyond the request, so that a plan from empty brings it too.
 
-    With `direct`, packages from a folder, a repository or a URL are asked for from there. Otherwise they are left out.
+    With `direct`, packages from a folder, a repository or a URL are asked for from there. Otherwise what they require
+    stands in for them.
     """
     graph = DependencyGraph.of(environment, platform, request)
     roots = graph.unrequested_roots(request.names)
-    from_places = {dist.name: dist.origin for dist in environment.dists if dist.origin and not dist.conda_owner}
-    wheels = [root.name for root in roots if root.manager == "pip" and root.name not in from_places]
+    from_places = {dist.name: dist for dist in environment.dists if dist.origin and not dist.conda_owner}
+    specs = [root.name for root in roots if root.manager == "pip" and root.name not in from_places]
     conda = [root.name for root in roots if root.manager == "conda" and not root.name.startswith("_")]
-    lines = []
-    for name, origin in from_places.items():
-        path = local_path(origin.url)
-        is_torch_family = environment.build(name) is not None
-        if direct and not is_torch_family and (path is None or path.exists()):
-            extras = {extra for need in on(name, map(parsed, request.askers)) for extra in need.extras}
-            lines += [str(line.with_extras(extras)) for line in direct_lines([direct_requirement(name, origin)])]
+    lines: list[str] = []
+    for dist in (dist for dist in from_places.values() if not environment.build(dist.name)):
+        extras = request.extras_of(dist.name)
+        if direct:
+            lines += _line_for(dist, extras)
+        else:
+            needs = (need for need in needs_of(dist, environment, platform, extras) if is_met(need, environment))
+            specs += [bare(need) for need in needs if not (need.url or canonicalize_name(need.name) in from_places)]
     if environment.layout.is_conda:
-        request = replace(request, wheels=(*request.wheels, *wheels))
+        wheels = set(map(name_of, specs)).intersection(own_dists(environment))
+        request = replace(request, wheels=(*request.wheels, *sorted(wheels)))
     return replace(
         request,
-        specs=(*request.specs, *wheels),
+        specs=(*request.specs, *specs),
         conda_specs=(*request.conda_specs, *conda),
         direct=(*lines, *request.direct),
     )
+
+
+def _line_for(dist: Dist, extras: Collection[str]) -> list[str]:
+    """Return the line that installs a package from its folder, repository or URL again, unless that is gone."""
+    assert dist.origin
+    path = local_path(dist.origin.url)
+    if path and not path.exists():
+        return []
+    return [str(line.with_extras(extras)) for line in direct_lines([direct_requirement(dist.name, dist.origin)])]
 
 
 def as_installed_on(request: Request, environment: Environment) -> Request:

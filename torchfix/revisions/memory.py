@@ -4,6 +4,7 @@ A request's `specs` and `constraints` are in force. Its `typed` and `stated` say
 pins that have given way, so that those can hold again.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -177,15 +178,25 @@ def _still_holding(environment: Environment) -> Request:
         return Request(())
     old = environment.record.request
     unmet = {line for line in old.in_force if _is_unmet(line, environment)}
-    changed = {line for line in unmet if _is_installed(line, environment)}
     forgotten = {spec for spec in unmet if not environment.build(name_of(spec))}
     typed = [unpinned(spec) if parsed(spec).url else spec for spec in old.typed if spec not in forgotten]
     return replace(
         old,
         specs=tuple(spec for spec in old.specs if spec not in forgotten and not parsed(spec).url),
-        constraints=tuple(line for line in old.constraints if line not in changed),
+        constraints=_limits_left(old, unmet, environment),
         typed=tuple(spec for spec in typed if spec in old.specs or _is_installed(spec, environment)),
     )
+
+
+def _limits_left(old: Request, unmet: Collection[str], environment: Environment) -> tuple[str, ...]:
+    """A file's pin still limits a package that was uninstalled, in case it comes back as a dependency."""
+    pins = [line.text for line in old.stated if line.text in unmet and parsed(line.text).specifier]
+    limits = [line for line in (*old.constraints, *pins) if line not in unmet or not _is_installed(line, environment)]
+    return tuple(dict.fromkeys(map(_without_extras, limits)))
+
+
+def _without_extras(spec: str) -> str:
+    return re.sub(r"\[.*?\]", "", spec, count=1)
 
 
 def _is_installed(spec: str, environment: Environment) -> bool:

@@ -1,6 +1,6 @@
 """Locks the wheels of a plan. torchfix chooses the torch family and its extensions, and a resolver chooses the rest."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -175,6 +175,7 @@ class WheelLocker:
                 kept.add(dist.name)
             else:
                 replaced.add(self._name_of(line, request))
+        lines += _earlier_extras(request, request.base)
         return Requested(tuple(lines), frozenset(replaced), frozenset(kept))
 
     def _unchanged(self, line: DirectLine, request: LockRequest, base: Environment) -> Dist | None:
@@ -360,6 +361,13 @@ class WheelLocker:
 
 def _by_name(stubs: Iterable[Stub]) -> dict[str, Stub]:
     return {stub.name: stub for stub in stubs}
+
+
+def _earlier_extras(request: LockRequest, base: Environment) -> Iterator[str]:
+    """A package from a folder, a repository or a URL is named only once, but what its extras require still holds."""
+    for name, dist in own_dists(base).items():
+        if dist.origin and name not in request.removed("pip") and (extras := request.request.extras_of(name)):
+            yield f"{name}[{','.join(sorted(extras))}]"
 
 
 def _prebuilt_files(extensions: Iterable[Chosen], names: Collection[str]) -> list[str]:
