@@ -1,3 +1,6 @@
+import socketserver
+import threading
+
 import pytest
 
 from torchfix.model.errors import BadInputError, UnreachableError
@@ -28,3 +31,18 @@ def test_a_request_that_cannot_be_sent_is_a_clear_error(url, proxy):
     with pytest.raises(UnreachableError) as caught:
         Http(Connection(proxy=proxy)).request(url, quick=True)
     assert "SECRET" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"), [(b"HTTP/1.0 500 cannot serve", "500 Internal Server Error"), (b"What is", "not HTTP")]
+)
+def test_a_servers_own_words_are_not_repeated(start, cause):
+    class Echo(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.wfile.write(start + b" " + self.rfile.readline() + b"\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Echo) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(UnreachableError, match=cause) as caught:
+            Http(Connection()).request(f"http://127.0.0.1:{server.server_address[1]}/SECRET", quick=True)
+    assert "SECRET" not in caught.value.cause

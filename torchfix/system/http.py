@@ -6,6 +6,7 @@ import posixpath
 import ssl
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from http.client import BadStatusLine, UnknownProtocol, responses
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -153,6 +154,8 @@ class Http:
             raise UnreachableError(url, "its address, the proxy's or the one it redirects to is not valid") from None
         except OSError as error:
             raise UnreachableError(url, _cause(error)) from error
+        # A server's own words may repeat the path, with a token in it.
+        response.reason = responses.get(response.status_code, "(an unknown status)")
         if response.status_code in (401, 403, 404):
             require_variables(self._address_with_login(url))
         if response.status_code in (401, 407, 408, 429) or response.status_code >= 500:
@@ -204,4 +207,6 @@ def _cause(error: BaseException) -> str:
     """Return the innermost reason, without the layers of requests and urllib3 around it."""
     while (inner := error.__cause__ or error.__context__) is not None:
         error = inner
+        if {BadStatusLine, UnknownProtocol} & set(map(type, (error, *error.args))):
+            return "its answer is not HTTP"  # The error quotes that answer, which may repeat the path.
     return redact(getattr(error, "strerror", None) or str(error) or type(error).__name__)
