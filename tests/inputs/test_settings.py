@@ -45,6 +45,16 @@ def test_remote_constraints_and_their_includes(server, tmp_path, monkeypatch):
     assert read_pip_settings().constraints == ("six<2", "idna<3")
 
 
+def test_the_address_of_constraints_may_have_a_variable(server, tmp_path, monkeypatch):
+    (tmp_path / "madeup0a1b2c.txt").write_text("six<2\n")
+    monkeypatch.setenv("TOKEN", "madeup0a1b2c")
+    monkeypatch.setenv("PIP_CONSTRAINT", f"{server.url}/${{TOKEN}}.txt")
+    assert read_pip_settings().constraints == ("six<2",)
+    (tmp_path / "madeup0a1b2c.txt").unlink()
+    with pytest.raises(BadInputError, match=r"\{TOKEN\}.txt: the server answered 404"):
+        read_pip_settings()
+
+
 @pytest.mark.parametrize("included", [False, True])
 def test_remote_constraints_are_not_fetched_offline(server, tmp_path, monkeypatch, included):
     (tmp_path / "local.txt").write_text(f"-c {server.url}/a.txt\n")

@@ -365,7 +365,9 @@ def read_constraints(locations: Iterable[str], connection: Connection, *, offlin
     """Return the requirements in these files or URLs, and in the files that they include."""
     constraints: list[str] = []
     for location in locations:
-        constraints += _constraints_in(_constraints_url(as_url(location)), connection, offline, parents=())
+        constraints += _constraints_in(
+            _constraints_url(as_url(expand_variables(location))), connection, offline, parents=()
+        )
     return tuple(constraints)
 
 
