@@ -2,11 +2,11 @@
 
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
-from itertools import chain
 from pathlib import Path
 from urllib.parse import quote
 
@@ -239,13 +239,34 @@ def _uv_file(path: Path) -> Declared:
 
 
 def uv_settings_around(file: Path) -> Declared:
-    """Read the settings of the project that a dependency file belongs to, and those of its workspace."""
+    """Read the settings of the project that a dependency file belongs to, and those that uv finds above it."""
     folders = real_path(file).parents
-    own = [folders[0]] if os.path.isfile(folders[0] / "uv.toml") else []
-    project = next(chain(own, (folder for folder in folders if os.path.isfile(folder / "pyproject.toml"))), None)
+    project = next(filter(_settings_files, folders), None)
     if project is None:
         return Declared()
-    return merge(map(_uv_settings_in, filter(None, [project, workspace_root(project)])))
+    root = workspace_root(project) or project
+    # uv takes the nearest folder that has settings for it, also above the top of a repository.
+    nearest = next(filter(_has_uv_settings, (root, *root.parents)), project)
+    return merge(_uv_settings_for(folders[0], folder) for folder in dict.fromkeys([project, nearest]))
+
+
+def _settings_files(folder: Path) -> list[Path]:
+    return list(filter(os.path.isfile, (folder / "uv.toml", folder / "pyproject.toml")))
+
+
+def _has_uv_settings(folder: Path) -> bool:
+    """Even an empty [tool.uv] ends uv's search."""
+    with reading(folder / "pyproject.toml", "pyproject.toml"):
+        return os.path.isfile(folder / "uv.toml") or "uv" in _tools_in(folder)
+
+
+def _uv_settings_for(start: Path, folder: Path) -> Declared:
+    """Anybody may have put a file into a shared folder above, such as /tmp."""
+    if sys.platform != "win32" and folder != start and folder.stat().st_mode & stat.S_IWOTH:
+        file = _settings_files(folder)[0]
+        if file.lstat().st_uid not in (0, os.geteuid(), start.stat().st_uid):
+            return Declared(notes=(f"{file} is not used: another user has put it where anybody can write.",))
+    return _uv_settings_in(folder)
 
 
 def _uv_settings_in(folder: Path) -> Declared:
@@ -258,11 +279,15 @@ def _uv_settings_in(folder: Path) -> Declared:
 
 def uv_table_in(folder: Path) -> Table:
     """Return [tool.uv] of the project in a folder. It is empty if there is none."""
-    text = text_if_any(folder / "pyproject.toml")
-    if not re.search(r"\buv\b", text):
-        return {}
-    table: Table = parse_toml(text).get("tool", {}).get("uv", {})
+    table: Table = _tools_in(folder).get("uv", {})
     return table
+
+
+def _tools_in(folder: Path) -> Table:
+    """A pyproject.toml that does not mention uv is not parsed."""
+    text = text_if_any(folder / "pyproject.toml")
+    tools: Table = parse_toml(text).get("tool", {}) if re.search(r"\buv\b", text) else {}
+    return tools
 
 
 def workspace_root(project: Path) -> Path | None:
