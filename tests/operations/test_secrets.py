@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import psutil
 import pytest
 from uv import find_uv_bin
 
@@ -159,3 +161,21 @@ def test_an_index_cannot_put_a_variable_into_a_lock(tiny, index):
     tiny("plan", "torch", "corp", "--cpu", "--attempts", 1, "--lock", "lock", "--index-url", index.simple, TOKEN=TOKEN)
     assert "${" not in (tiny.folder / "lock/pylock.toml").read_text()
     assert not index.bytes_of(TOKEN)
+
+
+def test_a_login_stays_out_of_the_arguments_of_the_pip_that_serves_a_build(tiny, index, tmp_path):
+    built = tiny.add_package("source", "1.0").rename(tmp_path / "source-1.0-py3-none-any.whl")
+    backend = f"import shutil\ndef build_wheel(to, *_, **__): return shutil.copy({str(built)!r}, to).split('/')[-1]"
+    index.add(wheel("maker", "1.0", {"maker/__init__.py": backend}))
+    index.login = f"me:{TOKEN}"
+    (tiny.folder / "source").mkdir()
+    (tiny.folder / "source/pyproject.toml").write_text('[build-system]\nrequires = ["maker"]\nbuild-backend = "maker"')
+    url = index.simple.replace("://", "://me:${TOKEN}@")
+    arguments = ("install", "torch", "./source", "--cpu", "--installer", "pip", "--index-url", url)
+    seen = set()
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(tiny, *arguments, TOKEN=TOKEN)
+        while wait([run], timeout=0.05).not_done:
+            seen |= {" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"])}
+    assert run.result().data["changed"] and any(line.endswith(" maker") for line in seen)
+    assert [line for line in seen if TOKEN in line and line.endswith(" maker")] == []

@@ -69,14 +69,22 @@ class Gateway:
         has_token = any(without_login(redact(index.url)) != without_login(index.url) for index in self.indexes.in_use)
         return has_token or not self.indexes.is_plain_pool()
 
+    @cached_property
+    def _has_login(self) -> bool:
+        urls = [self.indexes.settings.connection.proxy or "", *(index.url for index in self.indexes.in_use)]
+        return any("@" in url and not local_path(url) for url in urls)
+
     @contextlib.contextmanager
-    def serving(self, hidden: Callable[[str], Collection[Version]] | None = None) -> Iterator["Gateway | None"]:
+    def serving(
+        self, hidden: Callable[[str], Collection[Version]] | None = None, *, leaks_logins: bool = False
+    ) -> Iterator["Gateway | None"]:
         """Serve until the block ends, unless an installer can safely be given the indexes' own addresses.
 
-        `hidden` gives the releases of a package to leave off its page.
+        `hidden` gives the releases of a package to leave off its page. `leaks_logins` is for a pip that may build: it
+        puts its indexes and its proxy into the arguments of the pip that installs the build requirements.
         """
         self._hidden = hidden
-        if not (self._is_needed or hidden):
+        if not (self._is_needed or hidden or (leaks_logins and self._has_login)):
             yield None
             return
         self.errors.clear()

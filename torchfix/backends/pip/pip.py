@@ -132,7 +132,7 @@ class Pip:
             command.append("--no-deps")
         if cutoff := self.indexes.sources.exclude_newer:
             command += ["--uploaded-prior-to", cutoff.isoformat()]
-        with self.gateway.serving(problem.hidden) as gateway:
+        with self.gateway.serving(problem.hidden, leaks_logins=problem.may_build) as gateway:
             finished = self._run(command, folder, None, {**problem.variables, **pip_sources(self.indexes, gateway)})
         if not finished.ok:
             # The rest of stdout is progress, which names packages that have nothing to do with the failure.
@@ -196,7 +196,7 @@ class Pip:
         variables: Mapping[str, str],
         tick: Callable[[int], None] | None = None,
     ) -> Finished:
-        with self.gateway.serving() as gateway:
+        with self.gateway.serving(leaks_logins=True) as gateway:
             return self._run(command, folder, tick, {**variables, **pip_sources(self.indexes, gateway)})
 
     def _run(
