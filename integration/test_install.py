@@ -96,7 +96,9 @@ def test_replacing_never_loses_a_users_file(wheels, env):
     assert not (env / "thesis.txt").exists()
     assert "kept" in wheels("install", "torch", "--replace", "--no-undo").stderr
     assert [
-        path.name for path in (wheels.folder / ".torchfix/env").rglob("*") if path.is_file() and path.name != "lock"
+        path.name
+        for path in (wheels.folder / ".torchfix/env").rglob("*")
+        if path.is_file() and path.name not in ("lock", "origin")
     ] == ["thesis.txt"]
 
 

@@ -113,7 +113,7 @@ def test_a_lower_layer_of_an_image(trial, mount, tmp_path, record, route, change
     left = [
         path
         for path in trial.env.parent.glob(".torchfix/**/*")
-        if path.is_file() and path.name not in ("lock", ".gitignore")
+        if path.is_file() and path.name not in ("lock", "origin", ".gitignore")
     ]
     assert [path for path in left if not path.match("kept/*/conda-meta/*")] == []
     record("A lower layer of overlayfs", "new")

@@ -35,7 +35,7 @@ def test_a_journal_is_finished_and_can_then_be_undone(tiny, name):
     restore(tiny, name)
     assert tiny("repair", "env").data["attempts"] == []
     assert_works(tiny, "2.6.0")
-    assert {path.name for path in tiny.folder.glob(".torchfix/env/*")} <= {"lock", "previous"}
+    assert {path.name for path in tiny.folder.glob(".torchfix/env/*")} <= {"lock", "origin", "previous"}
     tiny("undo", "env")
     assert_works(tiny, "2.5.1")
 

@@ -145,3 +145,10 @@ def test_undo_does_not_break_what_another_tool_has_installed_since(tiny):
     before = fingerprint(tiny.prefix)
     assert "would break top" in tiny("undo", status=1).data["error"]["message"]
     assert fingerprint(tiny.prefix) == before
+
+
+def test_undo_names_what_was_deleted_since(tiny):
+    tiny("add", "low")
+    (tiny.site / "torch/version.py").unlink()
+    (finding,) = tiny("undo").data["findings"]
+    assert finding["code"] == "undo-incomplete" and finding["evidence"][0].endswith("torch/version.py.")

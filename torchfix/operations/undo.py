@@ -11,7 +11,7 @@ from torchfix.environment.layout import kind_of, layout_at, read_layout
 from torchfix.environment.places import locate
 from torchfix.model.errors import TorchfixError
 from torchfix.model.finding import Finding
-from torchfix.model.text import counted, join_words
+from torchfix.model.text import counted, join_words, sanitize
 from torchfix.operations.change.job import open_workspace, require_unused
 from torchfix.operations.consent import require_consent, require_system_option
 from torchfix.operations.failures import partial_result
@@ -38,7 +38,7 @@ def undo(context: Context, options: Options) -> ChangeResult:
             layout_at(live)
         if layout := read_layout(live, interpreter):
             require_system_option(layout, options)
-        with open_workspace(live, context.reporter) as workspace:
+        with open_workspace(live, context.reporter, yes=options.yes) as workspace:
             if options.discard and not workspace.previous.exists():
                 return unchanged
             _require_previous(workspace)
@@ -85,7 +85,9 @@ def _restore(context: Context, workspace: Workspace, options: Options) -> Change
         )
     _require_nothing_built_on(context, workspace)
     paths = tuple(Path(edit.path) for edit in edits)
-    places = join_words(map(short_path, (workspace.live, *paths)))
+    places = join_words(sanitize(short_path(path)) for path in (workspace.live, *paths))
+    if not workspace.has_own_undo_tree():
+        places += f" from {short_path(workspace.root)}, which may have come with this folder"
     if context.reporter.interactive:
         context.reporter.warned(findings)
     require_consent(context.reporter, f"restore the previous state of {places}", yes=options.yes)
@@ -152,7 +154,8 @@ def _not_restored(changed: list[str], cause: str) -> list[Finding]:
             "undo-incomplete",
             f"Changed since, and not as before: {counted(len(changed), 'file')}",
             (f"{join_words(changed, limit=4)}.", cause),
-            remedy="If they belong to a package, `torchfix repair --hashes` puts the published files back.",
+            remedy="If they belong to a package, `torchfix repair --hashes` puts the published files back. "
+            "If a whole package is gone, `torchfix add` it again.",
             severity="warning",
         )
     ]

@@ -69,7 +69,19 @@ def is_moves(folder: Path) -> bool:
 
 def listed_in(folder: Path, part: str = "paths") -> list[str]:
     """List the paths that a set of moves changes, each folder before its content, or those "entering" or "leaving"."""
-    return list((read_json(folder / LIST) or {}).get(part, ()))
+    listed = read_json(folder / LIST) or {}
+    names = listed.get(part, []) if isinstance(listed, dict) else None
+    if not isinstance(names, list) or not all(map(_stays_inside, names)):
+        message = f"{folder / LIST} is damaged, or names a path outside the environment"
+        raise BadInputError("foreign-workspace", message, f"Move {folder.parent} somewhere else, and try again.")
+    return names
+
+
+def _stays_inside(name: object) -> bool:
+    if not isinstance(name, str):
+        return False
+    path = Path(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts
 
 
 def renamed_by(folder: Path) -> list[str]:

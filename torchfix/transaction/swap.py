@@ -55,6 +55,8 @@ def commit(
     require_no_mounts(workspace.live, "Unmount it, and try again.")
     write_manifest(workspace.stage, workspace.live)
     entry = Entry("swap", "stage", generation_of(workspace.stage), keep_undo, tuple(edits))
+    # With no live tree, an undo tree is one that was there before, and not this run's to seal.
+    leaves_old_tree = workspace.live.exists()
     passed = False
     try:
         with uninterrupted():
@@ -68,7 +70,7 @@ def commit(
             if not passed and _is_live(workspace, entry):
                 workspace.journal.write(replace(entry, step="revert"))
             recover(workspace, reporter, quietly=True)
-    if passed:
+    if passed and leaves_old_tree:
         _seal(workspace)
     return findings
 
@@ -156,15 +158,17 @@ def undo(workspace: Workspace, reporter: Reporter, edits: Sequence[Edit] = ()) -
 def _seal(workspace: Workspace) -> None:
     """Cut the undo tree off from caches and other environments, and list the state that it restores.
 
-    The change has been made, so a full disk does not fail it. An addition has no state to restore but its own.
+    The change has been made, so a full disk does not fail it.
     """
-    if not workspace.previous.exists() or moves.renamed_by(workspace.previous):
+    if not workspace.previous.exists():
         return
-    with contextlib.suppress(OSError):
-        _unshare_packages(workspace)
+    if not moves.renamed_by(workspace.previous):
+        with contextlib.suppress(OSError):
+            _unshare_packages(workspace)
     with contextlib.suppress(OSError):
         partial = workspace.root / ".torchfix-seal.part"
-        replace_file(partial, json.dumps({"format": 1, "files": _state_to_restore(workspace)}))
+        seal = {"format": 1, "origin": workspace.origin.stamp, "files": _state_to_restore(workspace)}
+        replace_file(partial, json.dumps(seal))
         rename(partial, workspace.previous / SEAL, over=True)
 
 

@@ -41,6 +41,31 @@ _EXPANDED = re.compile(r'[$`"\\\x00-\x1f\x7f]')
 _CODE_AFTER_APOSTROPHE = re.compile("['\u2018-\u201e].*?([;&|<>(])")
 
 
+@dataclass(frozen=True)
+class Origin:
+    """An empty file whose inode and ctime torchfix writes into its journals and seals, to know them again.
+
+    The file system chooses both, so no clone or archive can supply them. They outlast `mv`, and are the same from
+    every node and container that mounts the folder.
+    """
+
+    path: Path
+
+    @property
+    def stamp(self) -> str:
+        """What tells this file from any copy of it. It is empty if there is no such file."""
+        try:
+            details = self.path.lstat()
+        except OSError:
+            return ""
+        return f"{details.st_ino}-{details.st_ctime_ns}"
+
+    def has_stamped(self, file: Path) -> bool:
+        """Say whether a journal or a seal was written here. Those of earlier releases have no stamp."""
+        data = read_json(file)
+        return isinstance(data, dict) and bool(self.stamp) and data.get("origin") == self.stamp
+
+
 class Workspace:
     """The paths under `<parent>/.torchfix/<name>` that changes to one environment use."""
 
@@ -63,8 +88,9 @@ class Workspace:
         """For --no-cache."""
         self.kept = self.root / "kept"
         """Files that could not be proven to be replaceable. torchfix never deletes them."""
-        self.journal = Journal(self.root / "journal.json")
-        self.last_edits = Journal(self.root / "edits.json")
+        self.origin = Origin(self.root / "origin")
+        self.journal = Journal(self.root / "journal.json", self.origin)
+        self.last_edits = Journal(self.root / "edits.json", self.origin)
         """The entry of the change that `undo` would take back, if that edited other files."""
         self.unwritable: OSError | None = None
         self.is_held = False
@@ -85,6 +111,7 @@ class Workspace:
             return
         missing = [folder for folder in self.root.parents if not folder.exists()]
         self._refuse_other_owner()
+        self._refuse_links()
         self._refuse_users_folders()
         lock = self._acquire()
         if not self.is_held:
@@ -109,6 +136,11 @@ class Workspace:
             return
         hint = "Choose a place that you can write to: --prefix for install, --into for repair."
         raise BadInputError("read-only", message, hint)
+
+    def has_own_undo_tree(self) -> bool:
+        """Say whether the undo tree, and the edits that go with it, were provably made here."""
+        edits = filter(os.path.lexists, [self.last_edits.path])
+        return all(map(self.origin.has_stamped, [self.previous / SEAL, *edits]))
 
     def new_kept_folder(self) -> Path:
         """Return an unused path in kept/, named for the present time."""
@@ -147,7 +179,9 @@ class Workspace:
         return lock
 
     def _release(self, lock: "BaseFileLock", made: Sequence[Path]) -> None:
-        is_idle = list(self.root.iterdir()) == [self._lock]
+        is_idle = set(self.root.iterdir()) <= {self._lock, self.origin.path}
+        if is_idle:
+            delete_scratch(self.origin.path)
         # Deleted while it is held: whoever opened it meanwhile sees that it is gone, and starts over.
         if is_idle and sys.platform != "win32":
             delete_scratch(self._lock)
@@ -161,14 +195,19 @@ class Workspace:
                 delete_empty_folder(folder)
 
     def _begin(self) -> None:
-        """Move aside the temporary folders that no killed run accounts for."""
-        if not self._running.exists() and not self.journal.path.exists():
-            self._rescue()
+        """Move aside the folders that no killed run accounts for. A run builds on nothing that it finds here."""
+        if not self.journal.path.exists():
+            unexplained = [] if self._running.exists() else self._temporary_folders()
+            self._rescue([*unexplained, *filter(os.path.lexists, [self.spare])])
+        for folder in (self.scratch, self.cache):
+            delete_scratch(folder)
         self._running.touch()
+        if not self.origin.stamp:
+            self.origin.path.touch()
         ignore_in_git(self.root.parent)
 
-    def _rescue(self) -> None:
-        for folder in self._temporary_folders():
+    def _rescue(self, folders: Sequence[Path]) -> None:
+        for folder in folders:
             if delete_empty_folder(folder):
                 continue
             if folder == self.stage and not os.path.lexists(self.retired):
@@ -193,6 +232,13 @@ class Workspace:
                     f"{folder} is a link or belongs to another user",
                     "Run torchfix as that user, or keep the environment in a folder of your own.",
                 )
+
+    def _refuse_links(self) -> None:
+        """torchfix makes none here. Through one, a run would write somewhere else."""
+        for path in self.root.glob("*"):
+            if path.is_symlink():
+                message = f"{path} is a link, which torchfix did not make"
+                raise BadInputError("foreign-workspace", message, "Move it somewhere else, and try again.")
 
     def _refuse_users_folders(self) -> None:
         """Every run leaves one of these behind, unless it leaves nothing at all."""
@@ -317,12 +363,14 @@ class Entry:
 class Journal:
     """The file that holds the one entry of an unfinished change."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, origin: Origin) -> None:
         self.path = path
+        self._origin = origin
 
     def write(self, entry: Entry) -> None:
         """Put the entry on disk, so that it survives a power loss."""
-        replace_file(self.path, json.dumps({"format": _JOURNAL_FORMAT, **encode(entry)}), durable=True)
+        data = {"format": _JOURNAL_FORMAT, "origin": self._origin.stamp, **encode(entry)}
+        replace_file(self.path, json.dumps(data), durable=True)
 
     def read(self) -> Entry | None:
         """Return the entry that a killed run left, if there is one."""

@@ -20,8 +20,8 @@ from torchfix.model.machine import gpus_of
 from torchfix.model.plan import Plan
 from torchfix.model.project import Project
 from torchfix.model.request import Request
-from torchfix.model.text import join_words
-from torchfix.operations.consent import require_a_way_to_ask, require_leave_to_change
+from torchfix.model.text import join_words, sanitize
+from torchfix.operations.consent import require_a_way_to_ask, require_consent, require_leave_to_change
 from torchfix.operations.doctor import describe
 from torchfix.operations.managed import Managed
 from torchfix.options import Options
@@ -29,7 +29,7 @@ from torchfix.planner.goal import KeptTorch
 from torchfix.results import AttemptInfo, ChangeResult, FindingInfo, MachineInfo, PlanInfo
 from torchfix.system.cache import Cache
 from torchfix.system.delete import temporary_folder
-from torchfix.system.files import cache_dir
+from torchfix.system.files import cache_dir, short_path
 from torchfix.targets import Targets
 from torchfix.transaction.moves import listed_in
 from torchfix.transaction.swap import recover
@@ -101,15 +101,32 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_workspace(live: Path, reporter: Reporter, *, read_only: bool = False) -> Iterator[Workspace]:
+def open_workspace(
+    live: Path, reporter: Reporter, *, read_only: bool = False, yes: bool = False
+) -> Iterator[Workspace]:
     """Lock an environment against other runs, and finish any swap that an earlier run left half done."""
     reporter.opened(live)
     workspace = Workspace(live)
     with workspace.held(dry_run=read_only):
         if workspace.is_held:
+            _require_own_journal(workspace, reporter, yes=yes)
             known.add(live)
             recover(workspace, reporter)
         yield workspace
+
+
+def _require_own_journal(workspace: Workspace, reporter: Reporter, *, yes: bool) -> None:
+    """A journal can name any file and any text for it, and a clone or an archive can bring one."""
+    entry = workspace.journal.read()
+    if entry is None or workspace.origin.has_stamped(workspace.journal.path):
+        return
+    paths = [workspace.live, *(Path(edit.path) for edit in entry.edits)]
+    places = join_words(sanitize(short_path(path)) for path in paths)
+    journal = f"{short_path(workspace.journal.path)}, which may have come with this folder"
+    if yes:
+        reporter.note(f"Writing to {places}, to finish the change in {journal}.")
+    hint = f"If a run of yours was cut off, add --yes. Otherwise move {short_path(workspace.root)} somewhere else."
+    require_consent(reporter, f"write to {places}, to finish the change in {journal}", yes=yes, hint=hint)
 
 
 @contextlib.contextmanager
