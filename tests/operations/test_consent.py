@@ -1,5 +1,7 @@
 """Standing in a stranger's folder runs none of its code, and changes nothing about other environments."""
 
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +9,15 @@ from pathlib import Path
 import pytest
 
 from tests.support.tiny import Tiny
+from torchfix.environment.moved import was_made_here
+from torchfix.environment.record import write_record
+from torchfix.model.environment import EnvironmentRecord
+from torchfix.model.errors import BadInputError
+from torchfix.model.events import Reporter
+from torchfix.model.request import Request
+from torchfix.operations.change.job import open_workspace
+from torchfix.transaction import moves, swap
+from torchfix.transaction.workspace import Edit, Entry, Workspace
 
 
 @pytest.fixture
@@ -64,6 +75,8 @@ def test_an_environment_that_came_with_the_folder_is_not_run(tiny, clone, name):
     table(clone, f'prefix = "{name}"' * (name != "env"))
     for command in (["doctor"], ["repair"], ["install", "--dry-run"], ["run", "python", "-c", ""]):
         assert "was not made here" in clone.text(*command, status=2).stderr
+    if name == ".venv":
+        assert "was not made here" in clone.text("doctor", ".", status=2).stderr
     clone("doctor", "--quick", status=1)
     assert not has_run(clone)
     clone.text("run", "-p", name, "python", "-c", "")
@@ -115,3 +128,119 @@ def test_no_child_imports_a_module_of_the_working_folder(tiny, installer):
     tiny("install", "side", "--installer", installer)
     tiny("doctor", "env", "--full", status=None)
     assert not (tiny.folder / "ran").exists()
+
+
+def leave_a_journal(live, file):
+    """As a run does that is killed before it has taken back its edit of `file`."""
+    workspace = Workspace(live)
+    with workspace.held():
+        workspace.journal.write(Entry("swap", "stage", "new", edits=(Edit.between(file, "text", None),)))
+
+
+def test_a_journal_that_came_with_the_folder_needs_consent(tiny, clone):
+    outside = tiny.folder / "outside.pth"
+    leave_a_journal(tiny.folder / "authors/env", outside)
+    shutil.copytree(tiny.folder / "authors/.torchfix", clone.folder / ".torchfix")
+    for command in (["undo", "env"], ["install", "torch", "--cpu"], ["repair", "env"]):
+        error = clone(*command, status=2).data["error"]
+        assert error["code"] == "needs-yes" and "outside.pth" in error["message"]
+    assert not outside.exists()
+    assert "outside.pth" in clone("undo", "env", "--yes", status=1).stderr and outside.read_text() == "text"
+
+
+def test_the_users_own_journal_is_finished_unasked_after_a_move(tmp_path):
+    leave_a_journal(tmp_path / "old/env", tmp_path / "file")
+    with open_workspace((tmp_path / "old").rename(tmp_path / "new") / "env", Reporter()):
+        assert (tmp_path / "file").read_text() == "text"
+
+
+@pytest.mark.parametrize("name", ["kept", "running", "previous", "origin"])
+def test_a_link_in_the_workspace_is_not_followed(tmp_path, name):
+    (tmp_path / ".torchfix/env").mkdir(parents=True)
+    (tmp_path / ".torchfix/env" / name).symlink_to(tmp_path / "outside")
+    with pytest.raises(BadInputError, match="is a link"), open_workspace(tmp_path / "env", Reporter()):
+        pass
+    assert not (tmp_path / "outside").exists()
+
+
+def test_a_run_builds_on_no_folder_that_it_finds_in_the_workspace(tmp_path):
+    workspace = Workspace(tmp_path / "env")
+    found = (workspace.cache, workspace.scratch, workspace.spare)
+    for folder in found:
+        (folder / "theirs").mkdir(parents=True)
+    (workspace.root / "running").touch()
+    with workspace.held():
+        assert not any(folder.exists() for folder in found)
+
+
+@pytest.mark.parametrize("listed", [{"paths": ["../outside"]}, {"paths": ["/outside"]}, {"paths": [1]}, ["paths"]])
+def test_moves_stay_inside_the_environment(tmp_path, listed):
+    (tmp_path / moves.LIST).write_text(json.dumps(listed))
+    with pytest.raises(BadInputError, match="outside the environment"):
+        moves.listed_in(tmp_path)
+
+
+def test_undo_says_when_its_tree_was_not_made_here(tiny, clone):
+    def commit(workspace, generation):
+        with workspace.held():
+            write_record(workspace.stage, EnvironmentRecord(generation, Request()))
+            swap.commit(workspace, list, Reporter(), keep_undo=True)
+
+    ours = Workspace(tiny.prefix)
+    commit(ours, "first"), commit(ours, "second")
+    assert ours.has_own_undo_tree()
+    shutil.copytree(tiny.folder / ".torchfix", clone.folder / ".torchfix")
+    commit(Workspace(clone.prefix), "first")
+    assert "may have come" in clone("undo", "env", status=2).data["error"]["message"]
+
+
+@pytest.fixture
+def venv(tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    monkeypatch.chdir(tmp_path)
+    assert was_made_here(tmp_path / "env")
+    return tmp_path / "env"
+
+
+def test_only_a_claim_that_needs_the_path_shows_where_an_environment_was_made(venv):
+    activate = venv / "bin/activate"
+    activate.rename(venv.parent / "elsewhere")
+    for claim in ("/proc/self/cwd/env", "/dev/fd/../cwd/env", "env", f"/guess\n# {venv}"):
+        activate.write_text(f"VIRTUAL_ENV={claim}\n")
+        assert not was_made_here(venv), claim
+    (venv.parent / "home").symlink_to(venv.parent)
+    activate.write_text(f"VIRTUAL_ENV={venv.parent}/home/env\n")
+    assert was_made_here(venv)
+    activate.unlink()
+    activate.symlink_to(venv.parent / "elsewhere")
+    assert not was_made_here(venv)
+
+    (venv / "conda-meta").mkdir()
+    (venv / "conda-meta/history").touch()
+    (venv / "lib/pkgconfig").mkdir()
+    for claim in (venv, "/proc/self/cwd/env"):
+        (venv / "lib/pkgconfig/python-3.11.pc").write_text(f"prefix={claim}\n")
+        assert was_made_here(venv) == (claim == venv)
+
+
+@pytest.mark.parametrize("init", ["", "--separate-git-dir store"])
+def test_no_part_of_the_users_own_environment_is_in_git(venv, init):
+    others = "mkdir -p src/env myenv && touch src/env/a myenv/a env.txt && git add src myenv env.txt"
+    subprocess.run(f"git init -q {init} && {others}", shell=True, check=True)
+    assert was_made_here(venv)
+    subprocess.run(["git", "add", "-f", "env/pyvenv.cfg"], check=True)
+    assert not was_made_here(venv)
+
+
+def test_a_project_needs_consent_to_write_the_record_of_an_environment_elsewhere(tiny, clone):
+    tiny("install", "torch", "--cpu")
+    record = tiny.prefix / "torchfix-meta/record.json"
+    before = record.read_text()
+    table(clone, 'prefix = "../env"\n[tool.uv]\nconstraint-dependencies = ["six<1"]')
+    assert clone("install", "-f", "pyproject.toml", status=2).data["error"]["code"] == "needs-yes"
+    table(clone, '[tool.uv]\nconstraint-dependencies = ["six<1"]')
+    (clone.folder / "env").symlink_to("../env")
+    assert clone("install", "-f", "pyproject.toml", status=2).data["error"]["code"] == "needs-yes"
+    assert record.read_text() == before
+    clone("install", "-f", "pyproject.toml", "--prefix", "../env")
+    assert "six<1" in record.read_text()

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torchfix.binaries.windows import python_of
@@ -17,6 +17,7 @@ from torchfix.system.files import text_if_any
 
 _LONGEST_HEAD = 4400  # Two lines that hold the longest path that Linux allows.
 _LARGEST_LAUNCHER = 1 << 20
+_VIEWS_OF_A_PROCESS = ("/proc", "/dev/fd")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?")
 _VIRTUAL_ENV = re.compile(r"^\s*(?:export )?VIRTUAL_ENV=(.+)$", re.MULTILINE)
 # A path that is too long for a #! line, or has a space in it, is started through the shell.
@@ -43,24 +44,55 @@ def find_moves(inventory: Inventory, live: Path | None = None) -> list[Move]:
 def was_made_here(prefix: Path) -> bool:
     """Say whether a tool made this environment at this path. One that came in a clone or an archive names another."""
     layout = read_layout(prefix)
-    if layout is None or _is_in_git(layout.interpreter):
+    if layout is None or any(map(_is_in_git, {prefix.absolute(), prefix.resolve()})):
         return False
     if layout.is_conda:
-        return prefix in known_environments() or any(_is_same(path, prefix) for _, path in _conda_claims(layout))
+        return prefix in known_environments() or _all_name(prefix, list(_conda_claims(layout)))
     if layout.kind != "venv" or _interpreter_of(str(layout.interpreter)):
         return False
-    activation = text_if_any(layout.scripts / "activate") + text_if_any(layout.scripts / "activate.bat")
-    return str(prefix) in activation or any(_is_same(path, prefix) for _, path in _activate_claims(layout))
+    batch = layout.scripts / "activate.bat"
+    if os.name == "nt" and str(prefix) in text_if_any(batch):
+        return _all_name(prefix, [(str(batch), prefix)])
+    return _all_name(prefix, list(_activate_claims(layout)))
 
 
-def _is_in_git(file: Path) -> bool:
-    """Git's list of tracked files is read as it is, because running git would obey the repository's own settings."""
-    indexes = {folder: folder / ".git/index" for folder in file.parents}
-    return any(
-        os.fsencode(file.relative_to(folder).as_posix()) in index.read_bytes()
-        for folder, index in indexes.items()
-        if os.path.isfile(index) and os.access(index, os.R_OK)
+def _all_name(prefix: Path, claims: Sequence[tuple[str, Path]]) -> bool:
+    """Say whether the environment's own files name it, in a way that only somebody who knew its path could write."""
+    return bool(claims) and all(
+        _lies_in(file, prefix) and _is_same(path, prefix) and not _depends_on_reader(path) for file, path in claims
     )
+
+
+def _lies_in(path: str | Path, folder: str | Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def _depends_on_reader(path: Path) -> bool:
+    """Such a path, as /proc/self/cwd/env is, leads to the right place wherever the folder lies."""
+    return any(_lies_in(step, view) for step in path.parents for view in _VIEWS_OF_A_PROCESS)
+
+
+def _is_in_git(prefix: Path) -> bool:
+    """Git's list of tracked files is read as it is, because running git would obey the repository's own settings."""
+    for folder in prefix.parents:
+        name = re.escape(os.fsencode(prefix.relative_to(folder).as_posix()))
+        index = _git_index(folder)
+        # Each path in the list comes after 12 bits that hold its length, and ends with a zero.
+        for path in re.finditer(name + rb"(?=(/[^\0]*)?\0)", index):
+            length = int.from_bytes(index[path.start() - 2 : path.start()], "big") & 0xFFF
+            if length == len(path[0]) + len(path[1] or b""):
+                return True
+    return False
+
+
+def _git_index(folder: Path) -> bytes:
+    """In a submodule or a second work tree, .git is a file that names the real folder."""
+    git = folder / ".git"
+    if os.path.isfile(git):
+        git = folder / text_if_any(git).removeprefix("gitdir:").strip()
+    if os.path.isfile(git / "index") and os.access(git / "index", os.R_OK):
+        return (git / "index").read_bytes()
+    return b""
 
 
 def _claims(inventory: Inventory) -> dict[Path, list[str]]:

@@ -90,8 +90,15 @@ def locate(context: HasCondaSettings, place: str | Path | None) -> tuple[Path, P
         path = _look_up(context, place) or path
     if os.path.lexists(path) and not path.is_dir():
         return prefix_around(path.absolute())
-    inside = (path / name for name in _INSIDE_A_PROJECT)
-    return real(next(filter(kind_of, (path, *inside)), path)), None
+    return real(environment_inside(path) or path), None
+
+
+def environment_inside(place: str | Path) -> Path | None:
+    """Return the environment that a path stands for if it names only the folder around one."""
+    folder = expand_home(place)
+    if kind_of(folder):
+        return None
+    return next(filter(kind_of, (folder / name for name in _INSIDE_A_PROJECT)), None)
 
 
 def _may_be_a_name(text: str) -> bool:

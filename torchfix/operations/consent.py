@@ -15,7 +15,7 @@ from typing import Any
 from torchfix.context import Context
 from torchfix.environment.layout import expand_home, kind_of, python_at_hand, real
 from torchfix.environment.moved import was_made_here
-from torchfix.environment.places import active_prefix, default_prefix, locate, named_place
+from torchfix.environment.places import active_prefix, default_prefix, environment_inside, locate, named_place
 from torchfix.inputs.pip_config import may_break_system_packages
 from torchfix.machine.pythons import is_version
 from torchfix.model.environment import Layout
@@ -29,6 +29,7 @@ _MACHINE = {"gpu", "driver", "platform", "glibc", "target", "cpu", "via"}
 _PLACE = {"prefix", "name"}
 _SOURCES = ("index_url", "torch_index", "extension_index", "channel")
 _MAKE_AN_ENVIRONMENT = ("install", "sync")
+_RUN_NO_PYTHON = ("export", "list", "undo")
 
 
 def require_a_way_to_ask(reporter: Reporter, action: str, *, yes: bool, hint: str = "Add --yes.") -> None:
@@ -51,6 +52,24 @@ def require_trust(reporter: Reporter, prefix: Path, *, yes: bool) -> None:
     risk = f"{prefix} belongs to another user, and checking it runs its code as you"
     if not (reporter.interactive and reporter.confirm(f"{risk}. Continue?")):
         raise BadInputError("needs-yes", risk, "Add --yes to allow that. `doctor --quick` runs none of it.")
+
+
+def require_leave_to_remember(reporter: Reporter, prefix: Path, options: Options) -> None:
+    """Ask before a request enters the record of an environment outside the project, if only the project chose that.
+
+    [tool.torchfix], the name in a conda file and a link named env can each lead to any environment of the user's.
+    """
+    if options.env or options.system or options.given & _PLACE:
+        return
+    active = active_prefix()
+    if prefix in (default_prefix(), Path("env").absolute(), active and real(active)):
+        return
+    folders = [file if os.path.isdir(file) else file.parent for file in options.file] or [Path()]
+    if any(_is_inside(prefix, folder.resolve()) for folder in folders):
+        return
+    action = f"add this project's requirements to the record of {short_path(prefix)}, which lies outside it"
+    hint = f"If that environment is for this project, add --yes, or name it with `--prefix {short_path(prefix)}`."
+    require_consent(reporter, action, yes=options.yes, hint=hint)
 
 
 def require_system_option(layout: Layout, options: Options) -> None:
@@ -90,6 +109,8 @@ def in_this_folder(context: Context, command: str, options: Options) -> Options:
     file = next((file for file in files if file.name == "pyproject.toml"), Path("pyproject.toml"))
     folder = Path(os.path.realpath(file.parent))
     table = _not_outranked(_read_table(file), options)
+    if options.place and (inside := environment_inside(options.place)):
+        _require_own(context.reporter, command, inside.absolute(), folder, options)
     if options.place and not table:
         return options
     place, is_from_table = _place(context, command, options, table, folder)
@@ -101,8 +122,7 @@ def in_this_folder(context: Context, command: str, options: Options) -> Options:
         context.reporter.note(f"[tool.torchfix] in {file} was not used: it is for that project's own environment.")
     if place is None or options.place:
         return options
-    if command not in ("export", "list", "undo") and not options.quick:
-        _require_own(context.reporter, place, folder, options)
+    _require_own(context.reporter, command, place, folder, options)
     if command in _MAKE_AN_ENVIRONMENT:
         # With neither, a conda file may still name the environment.
         return replace(options, prefix=table.get("prefix"), name=table.get("name") and str(table["name"]))
@@ -183,8 +203,10 @@ def _programs(options: Options) -> Iterator[str]:
         yield from options.check
 
 
-def _require_own(reporter: Reporter, place: Path, folder: Path, options: Options) -> None:
+def _require_own(reporter: Reporter, command: str, place: Path, folder: Path, options: Options) -> None:
     """A clone or an archive can bring an environment, whose Python is then a stranger's program."""
+    if command in _RUN_NO_PYTHON or options.quick:
+        return
     if kind_of(place) is None or options.system or place == active_prefix() or _is_torchfixs(place, folder):
         return
     is_usual = place.name in ("env", ".venv") or not _is_inside(place, folder)
