@@ -5,34 +5,27 @@ files are as published, but not that they are still to be had. So its source is 
 """
 
 import contextlib
-import csv
 import os
-import re
-import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from packaging.tags import Tag, parse_tag
-from packaging.utils import parse_sdist_filename, parse_wheel_filename
-from packaging.version import Version
-
+from torchfix.backends.namesakes import could_be_file_of, has_files_of, is_same_release
 from torchfix.catalog.indexes import Indexes
 from torchfix.catalog.pages import Link
-from torchfix.catalog.wheels import NoRangesError, RemoteFile
+from torchfix.catalog.wheels import NoRangesError
 from torchfix.environment.inventory import Inventory, dists_in, owner_of, read_inventory, recorded_by
 from torchfix.environment.record import FOLDER
 from torchfix.model.build import Artifact
 from torchfix.model.environment import CondaPackage, Dist, Layout
-from torchfix.model.errors import UnreachableError
+from torchfix.model.errors import BadInputError, UnreachableError
 from torchfix.model.text import join_words
 from torchfix.system.delete import delete_empty_folder, delete_scratch, is_real_folder, temporary_folder
 from torchfix.system.files import Copier, link_or_copy, read_json, read_toml, rename, text_if_any
 from torchfix.system.process import map_concurrently
-from torchfix.system.urls import local_path
+from torchfix.system.urls import expand_variables, local_path
 from torchfix.transaction.clone import leads_out, require_inside
 from torchfix.transaction.salvage import PROVENANCE, site_folders
 from torchfix.transaction.workspace import Workspace
@@ -41,8 +34,8 @@ if TYPE_CHECKING:
     from torchfix.backends.registry import Backends
     from torchfix.system.http import Http
 
-_LARGEST_LISTING = 20_000_000
-_MADE_BY_INSTALLER = re.compile(r"^\.\./|\.dist-info/|\.pyc$")
+_UNANSWERED = (UnreachableError, BadInputError)
+"""A source that cannot be asked, as when its address needs a variable that is not set, has nothing."""
 
 
 def remove_packages(inventory: Inventory, wheels: Collection[str], conda: Collection[str] = ()) -> None:
@@ -153,21 +146,8 @@ def _wheels_only_in(tree: Path, survivors: Sequence[Path]) -> Iterator[Dist]:
         is_local = (dist.info / PROVENANCE).exists() or (dist.origin and local_path(dist.origin.url))
         record = text_if_any(dist.info / "RECORD")
         twins = (text_if_any(site / dist.info.name / "RECORD") for site in sites)
-        if record and not is_local and not any(_is_same_release(record, twin) for twin in twins):
+        if record and not is_local and not any(is_same_release(record, twin) for twin in twins):
             yield dist
-
-
-def _is_same_release(installed: str, other: str) -> bool:
-    """Compare two RECORD files. The second may be that of a wheel, where some files have other paths."""
-    if installed == other or not other:
-        return bool(other)
-    try:
-        ours = {
-            row[1] for row in csv.reader(installed.splitlines()) if row[1:] and not _MADE_BY_INSTALLER.search(row[0])
-        }
-        return ours - {""} <= {row[1] for row in csv.reader(other.splitlines()) if row[1:]}
-    except csv.Error:
-        return False
 
 
 def _unavailable_wheels(wheels: Sequence[Dist], tree: Path, backends: "Backends") -> dict[str, list[str]]:
@@ -182,7 +162,9 @@ def _unavailable_wheels(wheels: Sequence[Dist], tree: Path, backends: "Backends"
 def _unavailable_conda(records: dict[Path, Any], tree: Path, backends: "Backends") -> dict[str, list[str]]:
     def is_available(info: Path) -> bool:
         url = str(records[info].get("url") or "")
-        return bool(local_path(url)) or _is_served(backends.runtimes.private_url(url), backends.runtimes.http)
+        with contextlib.suppress(*_UNANSWERED):
+            return bool(local_path(url)) or _is_served(backends.runtimes.private_url(url), backends.runtimes.http)
+        return False
 
     answers = zip(records, map_concurrently(is_available, records), strict=True)
     missing = [info for info, is_there in answers if not is_there]
@@ -205,27 +187,36 @@ class _WheelSources:
         with contextlib.suppress(OSError, ValueError, KeyError):
             for package in read_toml(tree / FOLDER / "pylock.toml")["packages"]:
                 files = [*package.get("wheels", ()), package.get("sdist", {})]
-                self._locked[package["name"]] = [file["url"] for file in files if "url" in file]
+                self._locked[package["name"]] = [expand_variables(file["url"]) for file in files if "url" in file]
         infos = [info.stem for site in site_folders(tree) for info in site.glob("torch-*+*.dist-info")]
         self._variants = [stem.partition("+")[2] for stem in infos]
 
     def have(self, dist: Dist) -> bool:
         """Say whether one of them has a wheel with this package's very files, or the source that it was built from."""
-        if dist.origin:
-            return dist.origin.kind == "archive" and self._gives(dist.origin.url, dist)
-        if any(self._gives(url, dist) for url in self._locked.get(dist.name, ()) if _is_file_of(url, dist)):
-            return True
-        with contextlib.suppress(UnreachableError):
-            if self._offer([link for _, link in self._indexes.default_links(dist.name)], dist):
-                return True
-        with contextlib.suppress(UnreachableError):
-            folders = map(self._indexes.torch_folder, self._variants if self._indexes.torch_root else ())
-            return any(self._offer(self._indexes.torch_links(folder, dist.name), dist) for folder in folders)
+        sources = [self._is_at_origin] if dist.origin else [self._is_locked, self._is_listed, self._is_on_torch_index]
+        for has in sources:
+            with contextlib.suppress(*_UNANSWERED):
+                if has(dist):
+                    return True
         return False
+
+    def _is_at_origin(self, dist: Dist) -> bool:
+        assert dist.origin
+        return dist.origin.kind == "archive" and self._gives(expand_variables(dist.origin.url), dist)
+
+    def _is_locked(self, dist: Dist) -> bool:
+        return any(self._gives(url, dist) for url in self._locked.get(dist.name, ()) if could_be_file_of(url, dist))
+
+    def _is_listed(self, dist: Dist) -> bool:
+        return self._offer([link for _, link in self._indexes.default_links(dist.name)], dist)
+
+    def _is_on_torch_index(self, dist: Dist) -> bool:
+        folders = map(self._indexes.torch_folder, self._variants if self._indexes.torch_root else ())
+        return any(self._offer(self._indexes.torch_links(folder, dist.name), dist) for folder in folders)
 
     def _offer(self, links: Sequence[Link], dist: Dist) -> bool:
         """The source counts only if there is no wheel. Where a wheel has other files, ours is a private build."""
-        urls = [link.url for link in links if _is_file_of(link.url, dist)]
+        urls = [link.url for link in links if could_be_file_of(link.url, dist)]
         wheels = [url for url in urls if Artifact(url).filename.endswith(".whl")]
         return any(self._gives(url, dist) for url in wheels or urls)
 
@@ -234,34 +225,9 @@ class _WheelSources:
         if not Artifact(url).filename.endswith(".whl"):
             return path.exists() if path else _is_served(url, self._indexes.http())
         try:
-            file = path or cast(IO[bytes], RemoteFile(self._indexes.http(), url, None, _LARGEST_LISTING))
-            with zipfile.ZipFile(file) as wheel:
-                records = [wheel.read(name) for name in wheel.namelist() if name.endswith(".dist-info/RECORD")]
+            return bool(has_files_of(url, dist, self._indexes))
         except NoRangesError:
             return _is_served(url, self._indexes.http())
-        except (OSError, UnreachableError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
-            return False
-        installed = text_if_any(dist.info / "RECORD")
-        return any(_is_same_release(installed, record.decode(errors="replace")) for record in records)
-
-
-def _is_file_of(url: str, dist: Dist) -> bool:
-    """Say whether a file is the source of a package's version, or a wheel of it for the same Python and processor."""
-    filename = Artifact(url).filename
-    try:
-        if not filename.endswith(".whl"):
-            return parse_sdist_filename(filename)[1] == Version(dist.version)
-        _, version, _, tags = parse_wheel_filename(filename)
-        ours = re.findall(r"^Tag: *(\S+)", text_if_any(dist.info / "WHEEL"), re.MULTILINE)
-        kinds = set(map(_kind, chain.from_iterable(map(parse_tag, ours))))
-        return version == Version(dist.version) and not kinds.isdisjoint(map(_kind, tags))
-    except ValueError:
-        return False
-
-
-def _kind(tag: Tag) -> tuple[str, str]:
-    """Wheels are often renamed from linux to manylinux, with no change to the tags inside."""
-    return tag.abi, re.sub(r"^manylinux(_\d+_\d+|\d+)", "linux", tag.platform)
 
 
 def _keep(paths: Iterable[str], tree: Path, workspace: Workspace) -> Path:

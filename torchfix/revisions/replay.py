@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from packaging.version import Version
 
+from torchfix.backends.namesakes import without_namesakes
 from torchfix.backends.registry import Backends
 from torchfix.backends.tools.installed import with_tools_of
 from torchfix.catalog.indexes import is_file_of
@@ -179,7 +180,8 @@ def freeze(backends: Backends, environment: Environment) -> Plan:
     plan = as_installed(environment, backends.platform)
     wheels = [replace(package, artifact=None) for package in plan.packages if package.is_wheel]
     conda = [package for package in plan.packages if package.is_conda]
-    return from_empty(backends, replace(plan, packages=(*conda, *wheels)), environment)
+    whole = from_empty(backends, replace(plan, packages=(*conda, *wheels)), environment)
+    return without_namesakes(whole, environment, backends.pip.downloads)
 
 
 def from_empty(backends: Backends, plan: Plan, environment: Environment) -> Plan:

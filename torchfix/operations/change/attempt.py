@@ -7,8 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from torchfix.backends.bytecode import was_installed_before
 from torchfix.backends.links import write_links
+from torchfix.backends.namesakes import without_namesakes
 from torchfix.backends.protocol import StageContext
 from torchfix.backends.removal import keep_last_copies
 from torchfix.environment.inventory import Inventory, lost_packages, read_environment, read_inventory
@@ -18,6 +21,7 @@ from torchfix.model.environment import Layout
 from torchfix.model.errors import StepFailedError, TorchfixError, TryAgainError
 from torchfix.model.finding import Finding, Refetch, Relocate, of_kind
 from torchfix.model.plan import Plan
+from torchfix.model.specs import valid_requirements
 from torchfix.model.text import join_words, last_lines
 from torchfix.operations.change import adding, system
 from torchfix.operations.change.job import Attempt, Job, require_unused
@@ -42,6 +46,7 @@ from torchfix.verification.verify import Verdict, VerifyOptions, imports_working
 def attempt_plan(job: Job, plan: Plan, goal: Goal) -> Attempt:
     """Make the plan live if it passes every check. Otherwise the live environment stays as it was."""
     backend = job.backends.for_route(plan.route)
+    plan = _with_installed_builds(job, plan, goal)
     project_edits = job.managed.edits(plan) if job.managed else []
     plan = backend.prepare(plan)
     attempt = None
@@ -55,6 +60,18 @@ def attempt_plan(job: Job, plan: Plan, goal: Goal) -> Attempt:
         return attempt
     backend.register(job.workspace.live)
     return replace(attempt, edited=tuple(Path(edit.path) for edit in project_edits))
+
+
+def _with_installed_builds(job: Job, plan: Plan, goal: Goal) -> Plan:
+    """A lock or a hash names its file. Otherwise a build gives way only if it is named together with an index."""
+    environment = job.base.environment if job.base else job.replaced
+    if environment is None or job.options.from_lock:
+        return plan
+    moving = {line.split()[0] for line in goal.request.hashes}
+    if job.options.index_url:
+        moving.update(each.name for each in job.reinstalls)
+        moving.update(need.name for need in valid_requirements(job.options.specs))
+    return without_namesakes(plan, environment, job.backends.pip.downloads, set(map(canonicalize_name, moving)))
 
 
 def _attempt_on_top(job: Job, base: Verdict, plan: Plan, goal: Goal) -> Attempt | None:
