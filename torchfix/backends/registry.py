@@ -46,7 +46,9 @@ class Backends:
     request: Request | None = None
     """What this run asks for, apart from what the environment remembers."""
     prefix: Path | None = None
-    """The environment that is to change. Its packages keep their origins."""
+    """The environment that is to be changed, replaced or locked for. Its packages keep their origins."""
+    locked: tuple[Origin, ...] = ()
+    """Where the packages of a project's earlier locks came from."""
     _started: list[CondaBackend] = field(default_factory=list, init=False)
 
     def for_route(self, route: str) -> Backend:
@@ -77,6 +79,7 @@ class Backends:
         indexes = Indexes(self.context.recipes, self.sources, self.pip_settings, self.cache)
         files = self.files.general if self.files else Declared()
         indexes.add_origins(filter(self._has_allowed_hash, self.installed_origins))
+        indexes.add_origins([each for each in self.locked if not indexes.has_own_source(each.name)])
         named = [line.text for line in files.indexes]
         if self.sources.index_url and self.pip_settings.index_url:
             named.append(self.pip_settings.index_url)

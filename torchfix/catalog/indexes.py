@@ -226,7 +226,7 @@ class Indexes:
             is_requested_elsewhere = project in requested and self._home_of(project) not in indexes
             return is_requested_elsewhere and bool(self._listing(indexes, project))
 
-        bound = list(filter(self._has_own_source, self.origins))
+        bound = list(filter(self.has_own_source, self.origins))
         for project in compress(bound, map_concurrently(is_overruled, bound)):
             del self.origins[project]
 
@@ -240,7 +240,7 @@ class Indexes:
                 return index
         return self._at_torch_root(Index(origin.index, is_flat=origin.is_flat))
 
-    def _has_own_source(self, project: str) -> bool:
+    def has_own_source(self, project: str) -> bool:
         """Say whether a package came from a place of the user's choice. Anyone may publish on the default index."""
         if project not in self.origins or self.recipes.is_listed("torch_runtime", project):
             return False
@@ -260,7 +260,7 @@ class Indexes:
 
     def _is_bound(self, project: str) -> bool:
         """torchfix chooses the torch family from all sources, so for it an origin is only one more."""
-        return self._has_own_source(project) and project not in self.recipes.family
+        return self.has_own_source(project) and project not in self.recipes.family
 
     def _from_origin(self, project: str) -> Listing:
         """List a package's files on the index that it came from.
@@ -268,7 +268,7 @@ class Indexes:
         A folder is often only a copy, and an index may be gone. Then any index will do that lists the very same file,
         because that shows it to have the same project.
         """
-        if not self._has_own_source(project):
+        if not self.has_own_source(project):
             return []
         home = self._home_of(project)
         found = self._at_home(project, home) if home else []

@@ -18,6 +18,7 @@ from torchfix.machine.pythons import is_version
 from torchfix.model.environment import Origin
 from torchfix.model.errors import BadInputError, TorchfixError, contradiction
 from torchfix.model.machine import Machine, Python
+from torchfix.model.plan import LockedPackage
 from torchfix.model.recipes import Recipes
 from torchfix.model.specs import holds, public_version, valid_requirements
 from torchfix.model.text import join_words
@@ -65,7 +66,8 @@ def lock(context: Context, options: Options) -> LockResult:
     else:
         _introduce(context, options)
     with Cache(cache_dir()).in_use(), contextlib.ExitStack() as resources:
-        members = list(Planning(context, options, resources).members_for(groups))
+        planning = Planning(context, options, resources, environment_of(folder), _indexes_in(earlier))
+        members = list(planning.members_for(groups))
         upgraded = {str(canonicalize_name(name)) for name in options.upgrade}
         if unknown := upgraded.difference(TRUE, *(member.versions for member in members)):
             raise BadInputError(
@@ -115,10 +117,18 @@ def require_up_to_date(context: Context, lock: LockFile, options: Options) -> No
 
 def releases_in(lock: LockFile, recipes: Recipes) -> list[Origin]:
     """List the packages that one of torchfix's locks takes from an index or a channel, by their names for pip."""
-    assert lock.metadata
-    packages = lock.packages(Machine(lock.metadata.platform), Python(lock.metadata.python.rstrip("t")))
-    releases = [Origin(recipes.python_name(package.name), package.version) for package in packages]
+    releases = [Origin(recipes.python_name(package.name), package.version) for package in _packages_in(lock)]
     return [each for each in releases if valid_requirements([f"{each.name}=={each.version}"]) and each.version != "0"]
+
+
+def _packages_in(lock: LockFile) -> Sequence[LockedPackage]:
+    assert lock.metadata
+    return lock.packages(Machine(lock.metadata.platform), Python(lock.metadata.python.rstrip("t")))
+
+
+def _indexes_in(locks: Sequence[LockFile]) -> tuple[Origin, ...]:
+    """Whoever locks again may have no environment, and must not move a private package to a public namesake."""
+    return tuple(origin for lock in locks for origin in lock.origins(_packages_in(lock)) if origin.index)
 
 
 def _check_other_tools(context: Context, options: Options) -> LockResult:

@@ -10,9 +10,11 @@ from torchfix.backends.bundle import write_bundle
 from torchfix.backends.pruning import note_plan
 from torchfix.backends.registry import Backends
 from torchfix.context import Context
+from torchfix.environment.projects import environment_of
 from torchfix.inputs.dependency_files import find_project_file
 from torchfix.lockfiles.locks import lock_text
 from torchfix.machine.pythons import is_version
+from torchfix.model.environment import Origin
 from torchfix.model.errors import NoPlanError
 from torchfix.model.finding import Finding
 from torchfix.model.request import name_of
@@ -73,6 +75,10 @@ class Planning:
     context: Context
     options: Options
     resources: contextlib.ExitStack
+    prefix: Path | None = None
+    """The environment of the project that is being locked."""
+    locked: tuple[Origin, ...] = ()
+    """Where the packages of its earlier locks came from."""
 
     def plan_for(self, targets: Targets) -> Member:
         """Find the best plan for a group of machines."""
@@ -82,7 +88,14 @@ class Planning:
             request, targets = confirm_gpu(self.context, target_spec(options), loaded.request, targets)
         with partial_result(PlanResult(machines=MachineInfo.of_all(targets.machines))):
             backends = Backends(
-                self.context, targets.platform, loaded.sources, Cache(cache_dir()), loaded.files, request=request
+                self.context,
+                targets.platform,
+                loaded.sources,
+                Cache(cache_dir()),
+                loaded.files,
+                request=request,
+                prefix=self.prefix,
+                locked=self.locked,
             )
             self.resources.callback(backends.close)
             setting = Setting(backends, targets.machines, from_recipes=loaded.sources.offline)
@@ -111,7 +124,7 @@ def plan(context: Context, options: Options) -> PlanResult:
     if options.route != "conda" and is_version(options.python or "3"):
         context.start_finding_pythons(options.python)
     with Cache(cache_dir()).in_use(), contextlib.ExitStack() as resources:
-        planning = Planning(context, options, resources)
+        planning = Planning(context, options, resources, options.lock_dir and environment_of(options.lock_dir))
         if options.lock_dir is None:
             return _describe(planning.plan_for(find_targets(context, target_spec(options))), options.attempts)
         members = agreeing(context, list(planning.members_for(find_target_groups(context, target_spec(options)))))

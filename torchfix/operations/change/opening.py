@@ -73,7 +73,7 @@ def open_environment(
             loaded.files,
             _bundled_channel(lock),
             loaded.request,
-            layout.prefix if layout else None,
+            found.prefix if found else None,
         )
         stack.callback(backends.close)
         job = Job(
