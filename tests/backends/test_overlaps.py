@@ -220,3 +220,41 @@ def test_the_build_that_takes_over_comes_at_the_version_that_it_counted_as(tiny)
     assert "These stay" not in tiny("remove", "-f", "plugin.txt").stderr
     assert state(tiny) == ("cpu 1.0", ["rt"])
     assert not (tiny.folder / ".torchfix/env/kept").exists()
+
+
+def test_a_stray_copy_gives_way_to_the_modules_own_package(tiny):
+    tiny.add_package("sx", "1.0", {"sx.py": "# own"})
+    for name in ("old", "older", "oldest"):
+        tiny.add_package(name, "1.0", {f"{name}/__init__.py": "", "sx.py": f"# {name}"})
+    for command in (("install", "sx", "old"), ("install", "older")):
+        assert not tiny(*command).codes
+        assert (tiny.site / "sx.py").read_text() == "# own"
+    tiny.pip_install("oldest")
+    assert "packages-overlap" in tiny("doctor", "env", "--quick").codes
+    assert not tiny("repair", "env").codes
+    assert (tiny.site / "sx.py").read_text() == "# own"
+    assert tiny.installed().keys() == {"torch", "sx", "old", "older", "oldest"}
+
+
+def test_an_unrelated_package_may_not_overwrite_a_module(tiny):
+    for name in ("pytok", "tok"):
+        modules = ("__init__", "utils", f"{name}_a", f"{name}_b")
+        tiny.add_package(name, "1.0", {f"tok/{module}.py": f"# {name}" for module in modules})
+    (tiny.folder / "both.txt").write_text("torch\npytok\ntok\n")
+    tiny("install", "pytok")
+    for command in (("add", "tok"), ("sync", "-f", "both.txt")):
+        assert "tok 1.0 would overwrite files of pytok 1.0" in tiny(*command, status=1).data["error"]["message"]
+    tiny.pip_install("tok")
+    assert "packages-overlap" in tiny("doctor", "env", "--quick").codes
+
+
+def test_a_shared_command_and_data_file_are_put_back(tiny):
+    for name in ("left", "right"):
+        files = {f"{name}.py": "def main(): pass", f"{name}-1.0.data/data/share/both.txt": name}
+        tiny.add_package(name, "1.0", files, scripts=f"both = {name}:main")
+    (tiny.folder / "left.txt").write_text("torch\nleft\n")
+    tiny("install", "left")
+    tiny.pip_install("right")
+    tiny("sync", "-f", "left.txt")
+    subprocess.run([tiny.prefix / "bin/both"], check=True)
+    assert (tiny.prefix / "share/both.txt").read_text() == "left"

@@ -84,6 +84,23 @@ class Overlap:
 
 
 @dataclass(frozen=True)
+class Collision:
+    """Two packages that write different code into one module, and cannot serve for one another."""
+
+    module: str
+    providers: tuple[Provider, Provider]
+    rightful: Provider | None = None
+    """The one that the module belongs to, if the other has only a stray copy."""
+
+    @property
+    def paths(self) -> list[str]:
+        """The module's files that both have."""
+        one, other = self.providers
+        shared = one.files.keys() & other.files.keys()
+        return sorted(path for path in shared if path.startswith((f"{self.module}/", f"{self.module}.")))
+
+
+@dataclass(frozen=True)
 class Damage:
     """A file that is not as its package recorded it."""
 
@@ -305,6 +322,7 @@ class Evidence:
     """Packages that were just installed from a cache. Any difference in them is the cache's."""
     moves: tuple[Move, ...] = ()
     overlaps: tuple[Overlap, ...] = ()
+    collisions: tuple[Collision, ...] = ()
     gpu_code: tuple[GpuCode, ...] = ()
     """What each package needs from CUDA, and which kernels it holds."""
     module_owners: tuple[tuple[str, str], ...] = ()

@@ -142,7 +142,8 @@ def _request_for(context: Context, options: Options, environment: Environment) -
 
 def _fixable(job: Job, verdict: Verdict) -> list[Finding]:
     """Damage to a package that nothing depends on is only a warning. Without --hashes, errors come first."""
-    damage = [finding for finding in verdict.findings if finding.code == "files-damaged" and finding.constraints]
+    codes = ("files-damaged", "packages-overlap")
+    damage = [finding for finding in verdict.findings if finding.code in codes and finding.constraints]
     if job.options.hashes:
         return list(dict.fromkeys([*job.to_fix(verdict), *damage]))
     return job.to_fix(verdict) or damage

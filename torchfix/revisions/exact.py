@@ -114,6 +114,7 @@ class Exact:
         whole = self.fresh.complete(found.goal, found.plan)
         hashed = [line.split()[0] for line in goal.request.hashes]
         plan = as_changes(whole, self.base, found.goal.constraints, removes=True, hashed=hashed)
+        plan = self.fresh.setting.backends.pip.overlaps.onto(plan, self.base)
         if not of_kind(found.goal.constraints, NeedTool):
             plan = without_tools_in(self.base.prefix, plan)
         return replace(found, plan=plan)

@@ -1,15 +1,22 @@
 """Distributions that install the same modules, as onnxruntime and onnxruntime-gpu do, and which of them to keep.
 
 No installer notices such an overlap. The one that is installed last overwrites the other, and removing either breaks
-both. Paths here are relative to site-packages, with forward slashes.
+both. Unrelated packages can also have one module, as PyJWT and jwt do: that is a collision.
+
+Paths here are relative to site-packages, with forward slashes.
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from itertools import combinations
 
-from torchfix.model.evidence import Provider
+from packaging.utils import canonicalize_name
+
+from torchfix.model.evidence import Collision, Provider
+from torchfix.model.finding import Finding, Refetch
 from torchfix.model.recipes import Recipes
 from torchfix.model.variant import ACCELERATORS, Variant, cuda_in_name
 
@@ -18,7 +25,9 @@ _NOT_LIBRARY = re.compile(
     r"(tests?|testing|docs?|examples?|samples?|demos?|benchmarks?|scripts?|tools|build|setup|conftest)|tests?_.*|.*_tests?"
 )
 _MODULE_FILE = re.compile(r"(?P<module>(?:\w+/)*\w+)(?:\.pyi?|(?:\.[\w-]+)?\.(?:so|pyd|dll|dylib)[.\d]*)")
+_ENTRY_FILE = re.compile(r"(?P<module>\w+)(/__init__)?\.(py|[^/]*(so|pyd))")
 _NEEDS_DISPLAY = re.compile(r"libQt|libqxcb")
+_Hashes = dict[str, str | None]
 
 
 def is_library(module: str) -> bool:
@@ -54,34 +63,136 @@ def may_be_substituted(name: str, recipes: Recipes) -> bool:
     return not (name in recipes.family or is_part_of_cuda or any(name in row.names for row in recipes.same_files))
 
 
+def named_like(name: str, modules: Collection[str]) -> list[str]:
+    """Find the module that has the distribution's name: python-dateutil has dateutil, and PyYAML has yaml."""
+    for spelling in (name, re.sub(r"^(python|py)-?|-(python|py)$", "", name)):
+        if found := [module for module in modules if canonicalize_name(module) == spelling]:
+            return found[:1]
+    return []
+
+
 def are_alternatives(one: Provider, other: Provider) -> bool:
     """Say whether two packages are builds of one library: they share most of their modules, with different content."""
-    if one.distribution == other.distribution or one.owner.manager == other.owner.manager == "conda":
+    if _are_managed_together(one, other):
         return False
     ours, theirs = _modules(one), _modules(other)
-    shared = ours.keys() & theirs.keys()
-    # A few files that go on top of a large library are a patch to it, and neither can serve for the other.
-    if all(ours[name] == theirs[name] for name in shared) or 10 * len(shared) < max(len(ours), len(theirs)):
+    if all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys()) or _is_patch(ours, theirs):
         return False
-    return _is_mostly_in(ours, theirs) or _is_mostly_in(theirs, ours)
+    have_one_library = _library(one) <= _public_roots(theirs).keys() and _library(other) <= _public_roots(ours).keys()
+    return have_one_library and (_is_mostly_in(ours, theirs) or _is_mostly_in(theirs, ours))
 
 
-def _modules(provider: Provider) -> dict[str, str | None]:
+def _are_managed_together(one: Provider, other: Provider) -> bool:
+    return one.distribution == other.distribution or one.owner.manager == other.owner.manager == "conda"
+
+
+def _modules(provider: Provider) -> _Hashes:
     """Key the hashes by module, since the name of a compiled file depends on who built it."""
     return {path.partition(".")[0]: digest for path, digest in provider.files.items() if not path.endswith(".pyi")}
 
 
+def _library(provider: Provider) -> set[str]:
+    """Return the top-level module that a package is about: the one with its name, or else the largest."""
+    sizes = _public_roots(_modules(provider))
+    largest = (root for root, size in sizes.items() if size == max(sizes.values()))
+    return set(named_like(provider.distribution or "", sizes) or largest)
+
+
+def _is_patch(ours: _Hashes, theirs: _Hashes) -> bool:
+    """A few files that go on top of a large library are a patch to it, and neither can serve for the other."""
+    small, large = sorted((ours, theirs), key=len)
+    return 10 * len(small.keys() & large.keys()) < len(large) and _is_mostly_in(small, large)
+
+
 def _is_mostly_in(part: Collection[str], whole: Collection[str]) -> bool:
     """The `__init__.py` of a folder that holds other modules does not count: all parts of a namespace have it."""
-    if not _public_roots(part) <= _public_roots(whole):
+    if not _public_roots(part).keys() <= _public_roots(whole).keys():
         return False
-    parents = {f"{folder}/__init__" for name in part for folder in _folders_of(name) if name != f"{folder}/__init__"}
+    both = (*part, *whole)
+    parents = {f"{folder}/__init__" for name in both for folder in _folders_of(name) if name != f"{folder}/__init__"}
     own = set(part) - parents
-    return 2 * len(own.intersection(whole)) >= len(own)
+    return 2 * len(own.intersection(whole)) >= len(own) > 0
 
 
-def _public_roots(modules: Iterable[str]) -> set[str]:
-    return {name.partition("/")[0] for name in modules if not name.startswith("_")}
+def _public_roots(modules: Iterable[str]) -> Counter[str]:
+    return Counter(name.partition("/")[0] for name in modules if not name.startswith("_"))
+
+
+class _Claim(IntEnum):
+    """How far a top-level module is a package's own."""
+
+    STRAY = 0
+    LARGEST = 1
+    NAMED = 2
+
+    @classmethod
+    def of(cls, provider: Provider, module: str) -> "_Claim":
+        if _library(provider) != {module}:
+            return cls.STRAY
+        return cls.NAMED if named_like(provider.distribution or "", [module]) else cls.LARGEST
+
+
+def collisions_among(providers: Iterable[Provider]) -> Iterator[Collision]:
+    """Find the packages that have different code for one's library, starting with the file that `import` runs."""
+    by_entry = defaultdict(list)
+    for provider in providers:
+        for entry in filter(None, map(_ENTRY_FILE.fullmatch, provider.files)):
+            if provider.files[entry[0]]:
+                by_entry[entry["module"], entry[0]].append(provider)
+    for (module, path), group in sorted(by_entry.items()):
+        for one, other in combinations(sorted(group, key=lambda each: each.owner.name), 2):
+            if one.files[path] != other.files[path] and (collision := _collision(module, one, other)):
+                yield collision
+
+
+def _collision(module: str, one: Provider, other: Provider) -> Collision | None:
+    """None means that it is harmless or deliberate: a name such as `utils`, a namespace, or a patch."""
+    first, second = sorted((one, other), key=lambda each: _Claim.of(each, module), reverse=True)
+    claims = _Claim.of(first, module), _Claim.of(second, module)
+    ours, theirs = _inside(module, first), _inside(module, second)
+    if claims[0] == _Claim.STRAY or _is_namespace(ours, theirs, claims) or _is_patch(ours, theirs):
+        return None
+    if _are_managed_together(one, other) or are_alternatives(one, other):
+        return None
+    if claims[1] != _Claim.STRAY or (claims[0] == _Claim.NAMED and _is_another_library(theirs, ours)):
+        return Collision(module, (one, other))
+    return Collision(module, (one, other), first)
+
+
+def _is_another_library(bundled: _Hashes, named: _Hashes) -> bool:
+    """pymongo has a bson of its own, which the package of that name cannot replace."""
+    return not _is_mostly_in(bundled, named) and (_differ_in_code(bundled, named) or len(bundled) > len(named))
+
+
+def _inside(module: str, provider: Provider) -> _Hashes:
+    return {name: digest for name, digest in _modules(provider).items() if name.partition("/")[0] == module}
+
+
+def _differ_in_code(ours: _Hashes, theirs: _Hashes) -> bool:
+    """Look at a module's own file and those right inside it. Deeper ones may belong to the parts of a namespace."""
+    shared = (name for name in ours.keys() & theirs.keys() if name.count("/") < 2 and not name.endswith("/__init__"))
+    return any(ours[name] != theirs[name] for name in shared)
+
+
+def _is_namespace(ours: _Hashes, theirs: _Hashes, claims: tuple[_Claim, _Claim]) -> bool:
+    """Where only `__init__.py` differs, a folder is a library only for a package that has its name, and fills it."""
+    if _differ_in_code(ours, theirs) or claims[1] == _Claim.NAMED:
+        return False
+    return claims != (_Claim.NAMED, _Claim.STRAY) or len(ours) == 1 < len(theirs)
+
+
+def collision_warning(collision: Collision) -> Finding:
+    """Describe a collision. Only a stray copy can be repaired: otherwise the user must choose."""
+    one, other = (provider.owner for provider in collision.providers)
+    summary = f"{one} and {other} both write the module {collision.module}"
+    finding = Finding("packages-overlap", summary, severity="warning")
+    if collision.rightful:
+        name = collision.rightful.owner.name
+        evidence = f"It belongs to {name}, whose files have been overwritten by the other's copy."
+        return replace(finding, evidence=(evidence,), constraints=(Refetch(name),), package=name)
+    evidence = "They are not builds of one library. Python imports a mix of their files, so either may fail."
+    remedy = f"Keep one: run `torchfix remove {one.name}` or `torchfix remove {other.name}`."
+    return replace(finding, evidence=(evidence,), remedy=remedy)
 
 
 def alternatives_among(providers: Sequence[Provider]) -> list[Provider]:

@@ -10,7 +10,7 @@ from torchfix.environment.damage import find_damage
 from torchfix.environment.inventory import Inventory
 from torchfix.environment.layout import shares_base_packages, user_site_of
 from torchfix.environment.links import LinkChecker, read_gpu_code
-from torchfix.environment.modules import find_overlaps, module_owners
+from torchfix.environment.modules import find_collisions, find_overlaps, module_owners
 from torchfix.environment.moved import find_moves
 from torchfix.environment.probe import TIMEOUT, ProbeJob, Program, run_probe
 from torchfix.model.environment import Environment
@@ -94,6 +94,7 @@ class Gatherer:
             clean_links=clean_links,
             moves=tuple(find_moves(self.inventory, self.options.live)),
             overlaps=tuple(find_overlaps(self.inventory, self.links.recipes)),
+            collisions=tuple(find_collisions(self.inventory, self.links.recipes)),
             gpu_code=read_gpu_code(self.links, variables),
         )
 

@@ -28,6 +28,7 @@ from torchfix.backends.pip.installers import Installers
 from torchfix.backends.protocol import StageContext
 from torchfix.catalog.wheels import stored_path
 from torchfix.environment.inventory import dists_in, recorded_by
+from torchfix.environment.modules import providers_in
 from torchfix.model.build import Artifact
 from torchfix.model.environment import Dist, Layout
 from torchfix.model.errors import TorchfixError
@@ -36,6 +37,7 @@ from torchfix.model.machine import Python
 from torchfix.model.plan import LockedPackage
 from torchfix.model.redaction import redact
 from torchfix.model.text import counted, join_words
+from torchfix.rules.overlaps import collisions_among
 from torchfix.system.cache import Cache
 from torchfix.system.delete import delete_empty_folder, delete_scratch, temporary_folder
 from torchfix.system.files import Copier, map_on_disk, replace_file, sha256_of, walk
@@ -61,6 +63,7 @@ class WheelInstaller:
         self.downloads = downloads
         self.reporter = reporter
         self.cache = downloads.indexes.cache
+        self._recipes = downloads.indexes.recipes
 
     def install(
         self,
@@ -91,7 +94,17 @@ class WheelInstaller:
                 raise TorchfixError("files-damaged", f"The cache's copy of {_names(edited)} is damaged", hint)
 
         self.installers.use(attempt)
+        rightful = self._rightful_owners(target)
         self.move_in(packages, target, layout, python)
+        # Within one run of an installer, chance decides whose copy of a module is written last.
+        for package in filter(lambda each: each.name in rightful, packages):
+            bytecode.forget(package, python, self.cache)
+            self.install([package], layout, stage, variables)
+
+    def _rightful_owners(self, target: Path) -> set[str]:
+        """Name the packages in a folder of whose modules another package there has a stray copy."""
+        providers = [each for site in site_folders(target) for each in providers_in(site, self._recipes)]
+        return {collision.rightful.owner.name for collision in collisions_among(providers) if collision.rightful}
 
     def _unpack(
         self,
@@ -155,6 +168,7 @@ class WheelInstaller:
         self.reporter.phase("install", "Preparing bytecode")
         for site in site_folders(target):
             self._finish(packages, site, layout.interpreter, python, Copier(target.parent))
+            self._drop_stray_copies(site, layout.site_dirs[0])
         # uv leaves its lock file behind.
         delete_scratch(target / ".lock")
         if layout.kind == "system":
@@ -162,6 +176,20 @@ class WheelInstaller:
         else:
             merge_tree(target, layout.prefix)
         delete_scratch(target)
+
+    def _drop_stray_copies(self, new: Path, site: Path) -> None:
+        """Leave out the new packages' copies of modules that belong to a package in the stage."""
+        if not any(os.path.lexists(site / entry.name) for entry in new.iterdir() if entry.name != "__pycache__"):
+            return
+        installed = list(providers_in(site, self._recipes))
+        incoming = list(providers_in(new, self._recipes))
+        for collision in collisions_among([*installed, *incoming]):
+            strays = [each.owner for each in collision.providers if each in incoming]
+            if collision.rightful and collision.rightful not in incoming and strays:
+                owner = collision.rightful.owner
+                self.reporter.note(f"{strays[0]} has a copy of the module {collision.module}. That of {owner} is kept.")
+                for path in filter(lambda path: (site / path).exists(), collision.paths):
+                    delete_scratch(new / path)
 
     def _download(self, installer: Installer, packages: Sequence[LockedPackage]) -> dict[Artifact, Artifact]:
         """Return a local copy of each file that the installer does not download itself, or that is already here."""

@@ -18,13 +18,13 @@ from torchfix.backends.pip.stubs import Stub
 from torchfix.backends.protocol import LockRequest
 from torchfix.catalog.gpu_code import GpuCodeReader
 from torchfix.catalog.indexes import Indexes
-from torchfix.environment.inventory import read_inventory, write_substitutes
+from torchfix.environment.inventory import owner_of, read_inventory, write_substitutes
 from torchfix.environment.layout import read_layout
-from torchfix.environment.modules import installed_providers, is_overwritten
+from torchfix.environment.modules import installed_providers, overwritten_by
 from torchfix.lockfiles.locks import LockFile
 from torchfix.model.environment import Environment, Layout, Substitute
-from torchfix.model.errors import ConflictError
-from torchfix.model.evidence import Owner, Provider
+from torchfix.model.errors import ConflictError, TorchfixError
+from torchfix.model.evidence import Collision, Owner, Provider
 from torchfix.model.finding import Finding, Refetch
 from torchfix.model.machine import Machine
 from torchfix.model.plan import Change, LockedPackage, Plan
@@ -32,7 +32,13 @@ from torchfix.model.request import Request, name_of
 from torchfix.model.specs import applying, on, valid_requirements
 from torchfix.model.text import join_words
 from torchfix.model.variant import version_tuple
-from torchfix.rules.overlaps import Preference, alternatives_among, may_be_substituted
+from torchfix.rules.overlaps import (
+    Preference,
+    alternatives_among,
+    collision_warning,
+    collisions_among,
+    may_be_substituted,
+)
 from torchfix.rules.requirements import is_met, needs_of
 from torchfix.system.process import map_concurrently
 
@@ -75,10 +81,14 @@ class Overlaps:
         if lock.metadata:
             substitutes += lock.metadata.substitutes or ()
         if base is None:
-            return self._without(plan, served, substitutes, request)
-        plan = self._without(plan, served, [*substitutes, *base.substitutes], request)
+            return self._with_collisions(self._without(plan, served, substitutes, request), None)
+        return self.onto(self._without(plan, served, [*substitutes, *base.substitutes], request), base)
+
+    def onto(self, plan: Plan, base: Environment) -> Plan:
+        """Complete the changes of a plan that was made without the environment, so that what stays in it is whole."""
+        plan = self._with_collisions(plan, base)
         overwritten = self._overwritten(plan, base)
-        again = [package for package in plan.packages if package.name in overwritten]
+        again = [package for package in plan.packages if package.name in overwritten and package.artifact]
         restored = (Change(package.name, package.manager, package.label, package) for package in again)
         return replace(plan, changes=(*(plan.changes or ()), *restored))
 
@@ -118,10 +128,28 @@ class Overlaps:
             new = [_as_substitute(other, kept, is_alike=other in alike) for other, kept in served.items()]
             plan = self._without(plan, served, [*new, *known], request)
             if not (refetches := self._overwritten(plan, request.base) - request.refetched):
-                break
+                return self._with_collisions(plan, request.base)
             request = replace(request, constraints=(*request.constraints, *map(Refetch, sorted(refetches))))
             plan = lock(request, stubs)
         return plan
+
+    def _with_collisions(self, plan: Plan, base: Environment | None) -> Plan:
+        """Refuse to break a package that stays. Of two that come together, or collided before, there is a warning."""
+        staying = self._staying(plan, base)
+        providers = self._sharing(plan, base, [self._listable(each, plan.platform) for each in plan.incoming])
+        warnings = []
+        for collision in collisions_among(providers):
+            new = [provider for provider in collision.providers if provider not in staying]
+            if collision.rightful or not new:
+                continue
+            if len(new) == 1 and not self._collided_in(base, collision):
+                raise _would_overwrite(new[0], collision)
+            warnings.append(collision_warning(collision))
+        return replace(plan, candidate=replace(plan.candidate, warnings=(*plan.candidate.warnings, *warnings)))
+
+    def _collided_in(self, base: Environment | None, collision: Collision) -> bool:
+        keys = set(map(_key, collision.providers))
+        return any(collisions_among(each for each in self._in(base) if _key(each) in keys))
 
     def _without_needless_refetches(self, request: LockRequest) -> LockRequest:
         """An installed package that is about to give way need not be found on an index first."""
@@ -138,9 +166,14 @@ class Overlaps:
         return replace(package, artifact=wheel) if wheel else package
 
     def _choose(self, plan: Plan, request: LockRequest, packages: Iterable[LockedPackage]) -> _Served:
+        alternatives = alternatives_among(self._sharing(plan, request.base, packages))
+        return _preference(request, plan.incoming).choose(alternatives) if alternatives else {}
+
+    def _sharing(self, plan: Plan, base: Environment | None, packages: Iterable[LockedPackage]) -> list[Provider]:
+        """Return those of the new and the staying packages that have a module in common, with their files."""
         incoming = list(filter(self._is_open, packages))
         modules = dict(zip(incoming, self.reader.modules_of_all(incoming), strict=True))
-        providers = self._staying(plan, request.base)
+        providers = self._staying(plan, base)
         for package in incoming:
             if modules[package]:
                 owner = Owner(package.name, package.version, package.manager)
@@ -154,8 +187,7 @@ class Overlaps:
                 return replace(provider, files=self.reader.hashes(wheel))
             return provider
 
-        alternatives = alternatives_among(map_concurrently(with_files, _with_shared_modules(providers)))
-        return _preference(request, incoming).choose(alternatives) if alternatives else {}
+        return map_concurrently(with_files, _with_shared_modules(providers))
 
     def _is_open(self, package: LockedPackage) -> bool:
         return may_be_substituted(package.name, self._recipes)
@@ -235,13 +267,17 @@ class Overlaps:
         """Name the packages that stay, and whose files another package has replaced or is about to."""
         if base is None:
             return set()
+        names = self._sharing_with_removed(plan, base) | self._covering(plan, base) | _uncovered(plan, base)
+        return names - {package.name for package in plan.incoming}
+
+    def _sharing_with_removed(self, plan: Plan, base: Environment) -> set[str]:
         removed = {(change.name, change.manager) for change in plan.changes or () if change.after is None}
-        leaving = [provider for provider in self._in(base) if _key(provider) in removed]
-        site = base.layout.site_dirs[0]
-        names = {each.owner.name for each in self._staying(plan, base) if is_overwritten(each, leaving, site)}
-        incoming = {package.name for package in plan.incoming}
-        names |= self._covering(plan, base) | _uncovered(plan, base)
-        return names - incoming
+        if not removed:
+            return set()
+        inventory = read_inventory(base.layout)
+        leaving = [owner for owner in inventory.files if (owner.name, owner.manager) in removed]
+        owners = overwritten_by(leaving, inventory).difference(map(owner_of, base.overlaid().values()))
+        return {owner.name for owner in owners if may_be_substituted(owner.name, self._recipes)}
 
     def _covering(self, plan: Plan, base: Environment) -> set[str]:
         """Clearing a conda package's modules takes those of its provider too."""
@@ -351,3 +387,12 @@ def _irreconcilable(kept: Provider, other: Provider, limit: str) -> ConflictErro
         f"and no {names[0]} that fits also suits {names[1]}{limit}"
     )
     return ConflictError(message, packages=names, for_any_torch=True)
+
+
+def _would_overwrite(new: Provider, collision: Collision) -> TorchfixError:
+    (old,) = (provider.owner for provider in collision.providers if provider != new)
+    message = f"{new.owner} would overwrite files of {old}: both have a module {collision.module}, with different code"
+    hint = (
+        f"Leave out {new.owner.name}, or what requires it. To have it instead, first run `torchfix remove {old.name}`."
+    )
+    return TorchfixError("packages-overlap", message, hint)

@@ -7,6 +7,7 @@ from torchfix.model.environment import CondaPackage, Environment
 from torchfix.model.finding import Add, Constraint, Finding, Refetch, Relocate, Remove
 from torchfix.model.recipes import Recipes
 from torchfix.model.text import join_words
+from torchfix.rules.overlaps import collision_warning
 from torchfix.rules.requirements import conda_dependencies
 from torchfix.verification.case import Case
 from torchfix.verification.registry import Rank, rule
@@ -145,6 +146,12 @@ def check_overlaps(case: Case) -> Iterator[Finding]:
             constraints=tuple(Refetch(owner.name) for owner in overlap.overwritten or owners),
             package=(overlap.overwritten or owners)[0].name,
         )
+
+
+@rule(Rank.REQUEST)
+def check_collisions(case: Case) -> Iterator[Finding]:
+    """Warn of unrelated packages that have written over one another's module."""
+    yield from map(collision_warning, case.evidence.collisions)
 
 
 @rule(Rank.REQUEST)
