@@ -51,6 +51,8 @@ def test_a_build_that_another_installer_brought_is_not_taken_for_the_public_one(
     index.ranges = False
     install_by_hand(tiny, corp("ours"))
     tiny("install", "corp", "--lock", "locks", status=1)
+    index.add(wheel("corp", "2.0"))
+    assert tiny("install", "corp>1", status=1).data["error"]["code"] == "hash-mismatch"
     (tiny.site / "corp/core.py").unlink()
     assert "--reinstall corp --index-url URL" in tiny("repair", "env", status=1).data["error"]["hint"]
     tiny("repair", "env", "--into", "./copy", PIP_EXTRA_INDEX_URL=private.simple)

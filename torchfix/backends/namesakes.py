@@ -7,7 +7,7 @@ import csv
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -92,14 +92,16 @@ def without_namesakes(
 ) -> Plan:
     """Where a plan takes an installed release of unknown origin, give it the wheel that has the installed files.
 
-    Raises if the sources have only another build. That is taken only for the packages in `moving`.
+    Raises if the sources have only another build, whose later releases are then no successors either.
+    The packages in `moving` may take any build.
     """
     dists = _of_unknown_origin(environment, downloads.indexes.recipes)
-    suspects = [each for each in plan.incoming if each.name not in moving and _is_wheel_of(each, dists.get(each.name))]
-    files = map_concurrently(lambda package: _with_own_wheel(package, dists[package.name], downloads), suspects)
-    if lost := [package for package, found in zip(suspects, files, strict=True) if found is None]:
+    names = dists.keys() - set(moving)
+    suspects = [package for package in filter(_is_from_an_index, plan.incoming) if package.name in names]
+    found = map_concurrently(lambda package: _successor(package, dists[package.name], downloads), suspects)
+    if lost := [dists[package.name] for package, new in zip(suspects, found, strict=True) if new is None]:
         raise _only_namesakes(lost, environment.prefix)
-    return _exchanged(plan, dict(zip(suspects, filter(None, files), strict=True)))
+    return _exchanged(plan, dict(zip(suspects, filter(None, found), strict=True)))
 
 
 def _of_unknown_origin(environment: Environment, recipes: Recipes) -> dict[str, Dist]:
@@ -114,27 +116,26 @@ def _goes_with_torch(name: str, recipes: Recipes) -> bool:
     return name in recipes.family or recipes.is_listed("torch_runtime", name) or bool(recipes.extension_row(name))
 
 
-def _is_wheel_of(package: LockedPackage, dist: Dist | None) -> bool:
+def _is_from_an_index(package: LockedPackage) -> bool:
     """A file that was named by its address is what the user wants, whatever is installed."""
-    file = package.artifact
-    if dist is None or file is None or file.kind != "wheel" or package.is_prebuilt:
-        return False
-    return could_be_file_of(file.url, dist)
+    return package.artifact is not None and package.artifact.kind in ("wheel", "sdist") and not package.is_prebuilt
 
 
-def _with_own_wheel(package: LockedPackage, dist: Dist, downloads: "Downloads") -> LockedPackage | None:
-    """None means that every wheel of the release is shown to be another build."""
+def _successor(package: LockedPackage, dist: Dist, downloads: "Downloads") -> LockedPackage | None:
+    """Return what may take an installed package's place. None means that the sources have only another build of it."""
     assert package.artifact
-    if not _differs(package.artifact, dist, downloads):
+    is_again = not package.is_source and could_be_file_of(package.artifact.url, dist)
+    if is_again and not _differs(package.artifact, dist, downloads):
         return package
-    links = [link for _, link in downloads.indexes.default_links(dist.name) if could_be_file_of(link.url, dist)]
-    wheels = [artifact_at(link) for link in links if link.filename.endswith(".whl")]
-    for wheel in wheels:
-        if wheel.url != package.artifact.url and not _differs(wheel, dist, downloads):
-            return replace(package, artifact=wheel)
-    if len(wheels) < len(links) and _was_compiled_here(dist, wheels):
-        return package
-    return None
+    files = _files_of_release(dist, downloads.indexes)
+    wheels = (file for file in files if file.kind == "wheel")
+    if own := next((wheel for wheel in wheels if not _differs(wheel, dist, downloads)), None):
+        return replace(package, artifact=own) if is_again else package
+    return None if files and not _may_be_built_from(files, dist) else package
+
+
+def _files_of_release(dist: Dist, indexes: Indexes) -> list[Artifact]:
+    return [artifact_at(link) for _, link in indexes.default_links(dist.name) if could_be_file_of(link.url, dist)]
 
 
 def _differs(wheel: Artifact, dist: Dist, downloads: "Downloads") -> bool:
@@ -144,9 +145,10 @@ def _differs(wheel: Artifact, dist: Dist, downloads: "Downloads") -> bool:
         return _differs(downloads.fetch([wheel])[0], dist, downloads)
 
 
-def _was_compiled_here(dist: Dist, published: Iterable[Artifact]) -> bool:
-    """A wheel that an installer built from the release's source has this machine's own tag, such as linux_x86_64."""
-    return all(_tags_of(dist).isdisjoint(parse_wheel_filename(wheel.filename)[3]) for wheel in published)
+def _may_be_built_from(files: Sequence[Artifact], dist: Dist) -> bool:
+    """A wheel that an installer built from a release's source has a tag, such as linux_x86_64, that its wheels lack."""
+    published = (parse_wheel_filename(file.filename)[3] for file in files if file.kind == "wheel")
+    return any(file.kind == "sdist" for file in files) and all(map(_tags_of(dist).isdisjoint, published))
 
 
 def _exchanged(plan: Plan, new: dict[LockedPackage, LockedPackage]) -> Plan:
@@ -157,10 +159,10 @@ def _exchanged(plan: Plan, new: dict[LockedPackage, LockedPackage]) -> Plan:
     return replace(plan, packages=packages, changes=changes)
 
 
-def _only_namesakes(packages: list[LockedPackage], prefix: Path) -> TorchfixError:
-    releases = join_words(f"{package.name} {package.version}" for package in packages)
+def _only_namesakes(dists: Sequence[Dist], prefix: Path) -> TorchfixError:
+    releases = join_words(f"{dist.name} {dist.version}" for dist in dists)
     message = f"The sources have only another build of {releases}: its files differ from those that were installed"
-    flags = " ".join(f"--reinstall {package.name}" for package in packages)
+    flags = " ".join(f"--reinstall {dist.name}" for dist in dists)
     hint = (
         f"Run `torchfix repair {short_path(prefix)} {flags} --index-url URL` with the index that it came from, "
         "or with the one whose build you want."
