@@ -109,8 +109,8 @@ def in_this_folder(context: Context, command: str, options: Options) -> Options:
     file = next((file for file in files if file.name == "pyproject.toml"), Path("pyproject.toml"))
     folder = Path(os.path.realpath(file.parent))
     table = _not_outranked(_read_table(file), options)
-    if options.place and (inside := environment_inside(options.place)):
-        _require_own(context.reporter, command, inside.absolute(), folder, options)
+    if inside := _venv_inside(options):
+        _require_own(context.reporter, command, inside, folder, options)
     if options.place and not table:
         return options
     place, is_from_table = _place(context, command, options, table, folder)
@@ -201,6 +201,12 @@ def _programs(options: Options) -> Iterator[str]:
         yield options.python
     if "check" in options.from_project and not options.dry_run:
         yield from options.check
+
+
+def _venv_inside(options: Options) -> Path | None:
+    """Whoever names a project may not know of its .venv. Whoever names a portable application means its Python."""
+    inside = environment_inside(options.place) if options.place else None
+    return inside.absolute() if inside and inside.name == ".venv" else None
 
 
 def _require_own(reporter: Reporter, command: str, place: Path, folder: Path, options: Options) -> None:

@@ -58,7 +58,7 @@ def repair(context: Context, options: Options, known: tuple[Finding, ...] = ()) 
         stack.enter_context(partial_result(ChangeResult(prefix=source)))
         live = _destination(context, source, interpreter, options.into)
         read_only = options.dry_run or (kind_of(live) == "system" and not options.system)
-        workspace = stack.enter_context(open_workspace(live, context.reporter, read_only=read_only))
+        workspace = stack.enter_context(open_workspace(live, context.reporter, read_only=read_only, yes=options.yes))
         layout = layout_at(source, interpreter)
         require_trust(context.reporter, source, yes=options.yes)
         verify_options = VerifyOptions(

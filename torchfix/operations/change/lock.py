@@ -22,6 +22,7 @@ from torchfix.model.plan import LockedPackage, Plan
 from torchfix.model.redaction import redact
 from torchfix.model.request import Request, Stated, unpinned
 from torchfix.operations.change.job import Job
+from torchfix.operations.consent import require_leave_to_remember
 from torchfix.revisions.existing import fingerprints
 from torchfix.revisions.memory import with_relaxed_pins_stated, without_implied
 from torchfix.revisions.replay import freeze
@@ -111,19 +112,25 @@ def asked_lock(job: Job, plan: Plan | None, request: Request, installed: Environ
     return replace(edit, outlasts_undo=True)
 
 
-def remember_request(job: Job, request: Request, environment: Environment) -> None:
-    """Add to the record of an environment that already meets a request. No package's file is touched."""
+def amended_record(job: Job, request: Request, environment: Environment) -> EnvironmentRecord | None:
+    """Return the record for an environment that already meets a request. None means that it stays as it is."""
     old = environment.record
-    if old is None and not (job.options.specs or job.options.file):
-        return
+    if job.options.dry_run or (old is None and not (job.options.specs or job.options.file)):
+        return None
     python = environment.layout.python
     request = _with_askers(job, request, environment)
     request = replace(request, python=python.minor if python else None, route=environment.layout.route)
     new = replace(old or EnvironmentRecord("", request, job.targets.to_remember()), request=request)
     if old and _asked_for(old.request) == _asked_for(request):
-        return
+        return None
+    require_leave_to_remember(job.reporter, environment.prefix, job.options)
+    return new
+
+
+def replace_record(job: Job, record: EnvironmentRecord, environment: Environment) -> None:
+    """Store a record in a live environment. No package's file is touched."""
     try:
-        write_record(environment.prefix, new)
+        write_record(environment.prefix, record)
         accept_record(environment.prefix)
     except OSError as error:
         job.reporter.note(f"{environment.prefix} has what was asked for, but cannot remember that: {error.strerror}.")

@@ -58,7 +58,9 @@ def open_environment(
     with contextlib.ExitStack() as stack:
         stack.enter_context(partial_result(ChangeResult(prefix=live)))
         targets = find_targets(context, target_spec(options))
-        workspace = stack.enter_context(open_workspace(live, context.reporter, read_only=options.dry_run))
+        workspace = stack.enter_context(
+            open_workspace(live, context.reporter, read_only=options.dry_run, yes=options.yes)
+        )
         found = existing_layout(live, options)
         layout = None if options.replace else found
         with partial_result(_unchanged(live, targets)):

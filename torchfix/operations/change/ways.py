@@ -10,7 +10,7 @@ from torchfix.model.environment import Environment, Layout
 from torchfix.model.finding import Constraint, Refetch, Relocate
 from torchfix.model.request import Request
 from torchfix.operations.change.job import Job, Outcome, require_changeable
-from torchfix.operations.change.lock import asked_lock, remember_request
+from torchfix.operations.change.lock import amended_record, asked_lock, replace_record
 from torchfix.operations.change.retry import install_locked, install_with_retries, left_alone
 from torchfix.operations.failures import partial_result
 from torchfix.options import Options
@@ -104,11 +104,12 @@ def finish(job: Job, outcome: Outcome) -> ChangeResult:
         return replace(result, lock=folder and folder / NAMES[outcome.plan.route])
     installed = outcome.verdict.environment if outcome.verdict else None
     with partial_result(result):
+        record = amended_record(job, outcome.request, installed) if installed else None
         if edit := asked_lock(job, outcome.plan, outcome.request, installed):
             edit.settle(is_made=True)
         # This comes last, so that a failure has changed nothing.
-        if installed and not job.options.dry_run:
-            remember_request(job, outcome.request, installed)
+        if installed and record:
+            replace_record(job, record, installed)
     if folder and edit:
         return replace(result, lock=folder / Path(edit.path).name)
     if folder:
