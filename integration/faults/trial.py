@@ -171,7 +171,7 @@ class Trial:
         # A second undo is a redo.
         if "undo" not in self.change or self.state() != "old":
             self.assert_is_new()
-        assert {path.name for path in self.workspace.glob("*/*")} <= {"lock", "previous", "kept"}, fault
+        assert {path.name for path in self.workspace.glob("*/*")} <= {"lock", "origin", "previous", "kept"}, fault
         copies = [self.env, self.workspace / "env/previous", *self.workspace.glob("env/kept/*")]
         assert any((tree / "notes.txt").exists() for tree in copies), fault
         self.record(fault, state)
@@ -180,7 +180,7 @@ class Trial:
     def ended_cleanly(self, fault):
         """All is as it was at the start, so the run that follows is the next run."""
         assert self.state() == "old", fault
-        assert {path.name for path in self.workspace.glob("*/*")} <= {"lock", "previous"}, fault
+        assert {path.name for path in self.workspace.glob("*/*")} <= {"lock", "origin", "previous"}, fault
         self.record(fault, "old")
 
 

@@ -161,3 +161,12 @@ def test_only_a_success_changes_the_record_and_its_own_lock_does_not(shop):
     assert "is a file" in shop("add", "low<3", "-c", "app.txt", status=2).data["error"]["message"]
     shop("sync", "--from-lock", "env/torchfix-meta")
     assert fingerprint(shop.prefix) == before
+
+
+@pytest.mark.parametrize("asked", [["side"], ["top", "-f", "app.txt"]])
+def test_the_same_request_again_writes_nothing(shop, asked):
+    write(shop, app="low<2\nside\n")
+    shop("install", *asked, "--cpu")
+    before = fingerprint(shop.prefix)
+    shop("install", *asked, "--cpu")
+    assert fingerprint(shop.prefix) == before

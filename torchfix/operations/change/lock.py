@@ -138,7 +138,7 @@ def replace_record(job: Job, record: EnvironmentRecord, environment: Environment
 
 def _asked_for(request: Request) -> list[set[object]]:
     parts = (request.specs, request.conda_specs, request.lasting_constraints, request.overrides, request.require)
-    return list(map(set, (*parts, request.stated, request.without_files, request.typed)))
+    return list(map(set, (*parts, request.stated, (*request.typed, *request.without_files))))
 
 
 def _with_askers(job: Job, request: Request, environment: Environment) -> Request:
