@@ -95,7 +95,8 @@ class Request:
         """The specs that would stand if every file were taken away."""
         from_files = {name_of(line.text) for line in self.stated if not line.is_constraint}
         unstated = (spec for spec in self.specs if name_of(spec) not in from_files)
-        typed = (spec if spec in self.specs else unpinned(spec) for spec in self.typed if name_of(spec) in self.names)
+        specs, names = set(self.specs), set(self.names)
+        typed = (spec if spec in specs else unpinned(spec) for spec in self.typed if name_of(spec) in names)
         return tuple(dict.fromkeys((*typed, *unstated)))
 
     @property
